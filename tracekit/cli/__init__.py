@@ -1,0 +1,58 @@
+"""The command line. Each command is a thin shell over a function of `tracekit`, imported only when it runs."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from tracekit import __version__
+from tracekit.errors import TracekitError
+from tracekit.terminal import notice
+
+_COMMANDS = {
+    "Make a trace": ["record", "import_", "transform", "anonymize", "inspect", "export"],
+    "Put load on a server": ["replay", "sweep", "serve"],
+    "Read the results": ["report", "compare"],
+}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Example: tracekit record && tracekit replay trace.parquet --speed 2x",
+)
+for _panel, _names in _COMMANDS.items():
+    for _name in _names:
+        if find_spec(f"tracekit.cli.{_name}"):
+            app.command(_name.rstrip("_"), rich_help_panel=_panel)(import_module(f"tracekit.cli.{_name}").command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tracekit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Record LLM traffic, replay it with its timing, and find out what a server will do under it."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="tracekit")
+    except TracekitError as error:
+        notice(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        notice(f"error: {error.filename or 'system'}: {os.strerror(error.errno) if error.errno else error}.")
+        sys.exit(1)

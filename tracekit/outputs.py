@@ -1,0 +1,62 @@
+"""Outputs that never destroy anything: refused early, held by one command, and whole or absent."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tracekit.errors import InputError, TracekitError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def claim(
+    output: StrPath, *, force: bool, ours: Callable[[Path], bool], inputs: Iterable[StrPath] = ()
+) -> Iterator[Path]:
+    """Hold the name of an output for the length of a job. `ours` tells whether tracekit wrote what is there now."""
+    path = Path(output)
+    real = path.resolve()
+    for source in map(Path, inputs):
+        if source.resolve().is_relative_to(real) or (real.exists() and source.exists() and real.samefile(source)):
+            raise InputError(f"{path} would replace the input {source}. Name another output with -o.")
+    lock = real.with_name(f".{real.name}.lock")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        held = lock.open("a")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Name another output with -o.") from None
+    with held:
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The holder unlinks its lock as it ends, and a lock on that file guards nothing.
+            taken = not os.path.samestat(os.fstat(held.fileno()), lock.stat())
+        except (BlockingIOError, FileNotFoundError):
+            taken = True
+        if taken:
+            raise InputError(f"{path} is being written by another tracekit command. Name another output with -o.")
+        try:
+            if os.path.lexists(path) and (path.is_symlink() or not ours(path)):
+                raise InputError(f"{path} exists and is not all tracekit's own, so it stays. Name another with -o.")
+            if path.exists() and not force:
+                raise InputError(f"{path} already exists. Name another output with -o, or replace it with --force.")
+            yield path
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_file(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """A hidden file to write, which takes the name `path` once complete. Only its owner can read a private one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if private else 0o666, exist_ok=False)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise TracekitError(f"{path} could not be written: {reason}.") from None
+    finally:
+        partial.unlink(missing_ok=True)

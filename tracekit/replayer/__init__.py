@@ -1,0 +1,1 @@
+"""Sends a trace to a server on time, and logs what comes back."""
