@@ -1,0 +1,35 @@
+"""JSON as it is really sent: orjson, and the standard library for the lone surrogates and NaNs that it refuses."""
+
+import json
+from typing import Any
+
+import orjson
+
+Json = dict[str, Any]
+
+
+def loads(data: bytes | str) -> Any:
+    """Raises ValueError on what is not JSON, or is nested more than about 1,000 deep."""
+    try:
+        return orjson.loads(data)
+    except ValueError:
+        text = data if isinstance(data, str) else data.decode(errors="replace")
+        try:
+            return json.loads(text, parse_constant=lambda _: None)
+        except RecursionError:
+            raise ValueError("JSON is nested too deeply") from None
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        try:
+            return json.dumps(value, separators=(",", ":")).encode()
+        except RecursionError:
+            raise ValueError("JSON is nested too deeply") from None
+
+
+def storable(text: str) -> str:
+    """The text with `?` for each lone surrogate, which Parquet cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

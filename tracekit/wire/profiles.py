@@ -1,0 +1,74 @@
+"""What each kind of server accepts beyond the plain API."""
+
+from dataclasses import dataclass
+
+_NATIVE = ("chat", "completions", "generate")
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    length_field: str = "max_tokens"  # of the chat API
+    usage: bool = True  # takes stream_options.include_usage
+    running_usage: bool = False
+    ignore_eos: tuple[str, ...] = ()  # the APIs that honour it
+    cache_salt: tuple[str, ...] = ()
+    strips_special_tokens: bool = False  # so text forced past its natural end could be invisible
+    key_header: str = "Authorization"
+    cached_tokens_flag: str | None = None
+    metrics_path: str = "/metrics"
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        # An unknown server is offered everything, and the probe drops what it refuses.
+        Profile("generic", running_usage=True, ignore_eos=(*_NATIVE, "responses")),
+        Profile(
+            "vllm",
+            running_usage=True,
+            ignore_eos=(*_NATIVE, "responses"),
+            cache_salt=(*_NATIVE, "responses", "messages"),
+            strips_special_tokens=True,
+            cached_tokens_flag="--enable-prompt-tokens-details",
+        ),
+        Profile(
+            "sglang",
+            running_usage=True,
+            ignore_eos=_NATIVE,
+            cache_salt=(*_NATIVE, "responses"),
+            strips_special_tokens=True,
+            cached_tokens_flag="--enable-cache-report",
+        ),
+        Profile("llamacpp", ignore_eos=(*_NATIVE, "responses")),
+        Profile("trtllm", running_usage=True, ignore_eos=_NATIVE, metrics_path="/prometheus/metrics"),
+        Profile("tgi"),
+        Profile("ollama"),
+        Profile("lightllm", ignore_eos=_NATIVE),
+        Profile("openai", length_field="max_completion_tokens"),
+        Profile("azure", length_field="max_completion_tokens", key_header="api-key"),
+        Profile("anthropic", key_header="x-api-key"),
+        Profile("openrouter"),
+    )
+}
+
+_BY_DOMAIN = {
+    "api.openai.com": "openai",
+    "openai.azure.com": "azure",
+    "api.anthropic.com": "anthropic",
+    "openrouter.ai": "openrouter",
+}
+_BY_OWNER = {
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "llamacpp": "llamacpp",
+    "tensorrt_llm": "trtllm",
+    "library": "ollama",
+    "lightllm": "lightllm",
+}
+
+
+def recognise(host: str, owned_by: object = None) -> Profile:
+    """The profile for a host name, or for the `owned_by` that the server gives in /v1/models."""
+    by_domain = next((name for domain, name in _BY_DOMAIN.items() if f".{host}".endswith(f".{domain}")), None)
+    return PROFILES[by_domain or _BY_OWNER.get(str(owned_by), "generic")]

@@ -1,0 +1,70 @@
+"""A server's address as people give it, and the routes under it."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote, unquote, urlsplit
+
+from tracekit.errors import InputError
+from tracekit.wire.api import Api
+from tracekit.wire.apis import api_at
+
+_URL_SAFE = "/%:@!$&'()*+,;=?~"
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    scheme: str
+    host: str
+    port: int
+    base: str  # the path that the routes stand under, such as /gateway/team/v1
+    query: str = ""
+    userinfo: str = ""  # user:password, decoded
+    api: str | None = None  # set where a full endpoint was given
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.scheme == "https" else 80) else f"{host}:{self.port}"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+    @property
+    def root(self) -> str:
+        """The path that routes without /v1 stand under, such as /metrics."""
+        return self.base.removesuffix("/v1")
+
+    def route(self, path: str) -> str:
+        """The request target for a route such as /v1/models."""
+        joined = self.base + path.removeprefix("/v1") if path.startswith("/v1/") else self.root + path
+        return f"{joined}?{self.query}" if self.query else joined
+
+    def __repr__(self) -> str:
+        """Without the password and the query, either of which can hold a key."""
+        return self.origin + self.base
+
+
+def parse_url(text: str, option: str = "--url") -> Url:
+    """Takes `host:8000`, a base URL with or without /v1, or a full endpoint. A path prefix is always kept."""
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        host = (parts.hostname or "").encode("idna").decode()
+    except ValueError:
+        host = ""
+    if not re.fullmatch(r"[\w.:%-]+", host) or parts.scheme not in ("http", "https"):
+        raise InputError(f"{option} is not an http or https URL. Write it like localhost:8000 or https://host/v1.")
+    path = quote(parts.path.rstrip("/"), _URL_SAFE, errors="replace")
+    api = api_at(path)
+    query, userinfo = quote(parts.query, _URL_SAFE, errors="replace"), unquote(parts.netloc.rpartition("@")[0])
+    return Url(parts.scheme, host, port, _base(path, api), query, userinfo, api.name if api else None)
+
+
+def _base(path: str, api: Api | None) -> str:
+    if api and api.path.startswith("/v1/"):
+        return path.removesuffix(api.path.removeprefix("/v1"))
+    path = path.removesuffix(api.path) if api else path
+    versioned = re.search(r"/v\d+[a-z\d]*(/openai)?$|/deployments/[^/]+$", path)
+    return path if versioned else f"{path}/v1"
