@@ -85,7 +85,9 @@ SERVER = pa.schema(
 
 TABLES = {"requests": REQUESTS, "chunks": CHUNKS, "server": SERVER}
 
-Ending = Literal["complete", "duration", "interrupted", "stopped", "error_rate", "disk_full", "worker_died", "cut_short"]
+Ending = Literal[
+    "complete", "duration", "interrupted", "stopped", "error_rate", "disk_full", "worker_died", "cut_short"
+]
 
 
 class TargetInfo(msgspec.Struct, kw_only=True):

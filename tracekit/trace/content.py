@@ -1,0 +1,84 @@
+"""A row's prompt is its base's first `keep` messages and then its own `added` ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from tracekit.trace.schema import BLOCK, MESSAGE
+
+Row = Mapping[str, Any]
+
+
+def added_column(
+    *,
+    messages_per_row: ArrayLike,
+    roles: Sequence[str],
+    role_of_message: ArrayLike,
+    blocks_per_message: ArrayLike,
+    block_ids: ArrayLike,
+    block_tokens: ArrayLike,
+    reply_to: pl.Series | None = None,
+) -> pl.Series:
+    """The text-free `added` column from flat arrays. `role_of_message` indexes `roles`."""
+    blocks = pa.StructArray.from_arrays(
+        [pa.array(values, pa.int64()) for values in (block_ids, block_tokens)], fields=list(BLOCK)
+    )
+    role = pa.array(roles, pa.large_string()).take(pa.array(role_of_message))
+    echoes = pa.nulls(len(role), pa.int64()) if reply_to is None else reply_to.cast(pl.Int64).rechunk().to_arrow()
+    messages = pa.StructArray.from_arrays(
+        [role, pa.nulls(len(role), pa.large_string()), _nest(blocks_per_message, blocks), echoes], fields=list(MESSAGE)
+    )
+    return pl.Series("added", _nest(messages_per_row, messages))
+
+
+def _nest(lengths: ArrayLike, values: pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.r_[0, np.cumsum(lengths, dtype=np.int64)], values)
+
+
+def blocks_of(rows: pl.DataFrame) -> pl.DataFrame:
+    """One row per added block, in order: `row` (its place in `rows`), `role`, `reply_to`, `block` and `tokens`."""
+    messages = rows.select("added").with_row_index("row").filter(pl.col("added").list.len() > 0)
+    blocks = messages.explode("added").unnest("added").filter(pl.col("blocks").list.len() > 0).explode("blocks")
+    block = pl.col("blocks").struct
+    return blocks.select("row", "role", "reply_to", block=block["id"], tokens=block["tokens"])
+
+
+def conversation(row: Row, rows_by_id: Mapping[int, Row]) -> list[Any]:
+    """All the messages of a row's prompt."""
+    chain = [row]
+    while chain[-1]["base"] is not None:
+        chain.append(rows_by_id[chain[-1]["base"]])
+    messages: list[Any] = []
+    for link in reversed(chain):
+        if link["keep"] is not None:
+            del messages[link["keep"] :]
+        messages += link["added"]
+    return messages
+
+
+def cut(trace: pl.DataFrame, kept: pl.Expr | pl.Series) -> pl.DataFrame:
+    """The kept rows of a trace from `read_trace`, each still rendering the same bytes.
+
+    A row whose base is gone takes over its messages. A row that loses a parent no longer knows its think time.
+    """
+    rows = trace.filter(kept)
+    ids = rows["id"].implode()
+    orphaned = pl.col("base").is_not_null() & ~pl.col("base").is_in(ids)
+    if (orphans := rows.filter(orphaned)).height:
+        related = trace.filter(pl.col("session").is_in(orphans["session"].implode()))
+        by_id = {row["id"]: row for row in related.select("id", "base", "keep", "added").iter_rows(named=True)}
+        whole = [conversation(by_id[orphan], by_id) for orphan in orphans["id"]]
+        added = pl.Series("added", pa.array(whole, pa.large_list(MESSAGE)))
+        rebased = orphans.with_columns(added, base=pl.lit(None, pl.Int64), keep=pl.lit(None, pl.Int64))
+        rows = pl.concat([rows.filter(~orphaned), rebased]).sort("arrival_ns", "id")
+    parents = pl.col("parents").list.filter(pl.element().is_in(ids))
+    echoed = pl.element().struct["reply_to"]
+    return rows.with_columns(
+        parents,
+        pl.when(parents.list.len() == pl.col("parents").list.len()).then("think_ns"),
+        pl.col("added").list.eval(pl.element().struct.with_fields(reply_to=pl.when(echoed.is_in(ids)).then(echoed))),
+    )
