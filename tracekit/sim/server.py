@@ -1,0 +1,193 @@
+"""The engine in real time, behind HTTP."""
+
+import asyncio
+import socket
+import struct
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from aiohttp import web
+
+from tracekit.limits import MAX_BODY_BYTES
+from tracekit.sim.answers import ANSWERS, MODEL, Answer, error_body
+from tracekit.sim.engine import Engine, Hardware, Job
+from tracekit.sim.faults import REFUSALS
+from tracekit.sim.model import ASSISTANT, END_OF_MESSAGE, RefusedError, plain
+from tracekit.units import MS, SECOND
+from tracekit.wire.api import Api
+from tracekit.wire.apis import APIS
+from tracekit.wire.jsonio import Json, dumps, loads
+
+BACKLOG = 4096
+_STORED_BYTES = 128 << 20  # of conversations that previous_response_id can name
+_CATCH_UP_NS = 2 * MS  # enough to make up for coarse timers, and too little to bunch tokens after a hiccup
+_GARBAGE = b"<html>\xff\xfe\x00\x1b[31m Bad gateway</html>"
+
+
+class Server:
+    def __init__(self, hardware: Hardware, faults: Iterator[str | None]) -> None:
+        self._engine, self._faults = Engine(hardware), faults
+        self._has_work = asyncio.Event()
+        self._tokens: dict[Job, asyncio.Queue[None]] = {}
+        self._stored: OrderedDict[str, bytes] = OrderedDict()
+        self._stored_bytes = 0
+        self._received = 0
+        self._outcomes: Counter[str] = Counter(ok=0)
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Runs until it is cancelled."""
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.add_routes(web.post(api.path, partial(self._handle, api)) for api in APIS.values())
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.05)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=BACKLOG).start()
+            await self._run_engine()
+        finally:
+            await runner.cleanup()
+
+    async def _run_engine(self) -> None:
+        while True:
+            await self._has_work.wait()
+            step_end = time.monotonic_ns()
+            while self._engine.busy:
+                step_ns, decoded = self._engine.step()
+                now = time.monotonic_ns()
+                step_end = max(step_end, now - _CATCH_UP_NS) + step_ns
+                await asyncio.sleep(max(step_end - now, 0) / SECOND)
+                for job in decoded:
+                    if job in self._tokens:
+                        self._tokens[job].put_nowait(None)
+                await asyncio.sleep(0)  # the tokens go out before the next step is planned
+            self._has_work.clear()
+
+    async def _handle(self, api: Api, request: web.Request) -> web.StreamResponse:
+        self._received += 1
+        fault, outcome = next(self._faults), "hung_up"
+        try:
+            data = await request.read()
+            if fault in REFUSALS:
+                return _error("This fault was injected.", int(fault))
+            response = await self._answer(request, self._read(api, data), fault)
+            outcome = "ok"
+            return response
+        except (RefusedError, web.HTTPRequestEntityTooLarge) as error:
+            fault, outcome = None, "refused"
+            return _error(str(error), getattr(error, "status", 400))
+        except ConnectionError:
+            return web.Response()
+        finally:
+            self._outcomes[fault or outcome] += 1
+
+    def _read(self, api: Api, data: bytes) -> Answer:
+        body = None
+        with suppress(ValueError):
+            body = loads(data)
+        if not isinstance(body, dict):
+            raise RefusedError("The body is not a JSON object.")
+        previous = body.get("previous_response_id") if api.name == "responses" else None
+        if previous and str(previous) not in self._stored:
+            raise RefusedError("The response that previous_response_id names was not found.")
+        history = self._stored.get(str(previous), b"")
+        return ANSWERS[api.name](api, body, history, self._engine.hardware.longest_sequence)
+
+    async def _answer(self, request: web.Request, answer: Answer, fault: str | None) -> web.StreamResponse:
+        """A fault strikes halfway through the reply, or in its place."""
+        streamed = bool(answer.body.get("stream"))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream" if streamed else "application/json"})
+        if streamed:
+            await response.prepare(request)
+        if fault in ("empty", "garbage"):
+            ending = _GARBAGE if fault == "garbage" else b""
+        else:
+            words = answer.words[: (len(answer.words) + 1) // 2] if fault else answer.words
+            await self._generate(answer, words, response if streamed else None)
+            ending = _ending(answer, fault, streamed)
+        if fault == "stall":
+            await asyncio.Event().wait()
+        if fault == "reset" and request.transport:
+            connection = request.transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            request.transport.abort()
+            return response
+        if not fault and answer.api.name == "responses" and answer.body.get("store") is not False:
+            self._store(answer)
+        await response.prepare(request)
+        await response.write_eof(ending)
+        return response
+
+    async def _generate(self, answer: Answer, words: list[str], stream: web.StreamResponse | None) -> None:
+        tokens = self._tokens[answer.job] = asyncio.Queue()
+        self._engine.add(answer.job)
+        self._has_work.set()
+        try:
+            for word in words:
+                await tokens.get()
+                opening = b"" if answer.sent else b"".join(map(answer.event, answer.opening()))
+                answer.sent += 1
+                if stream is not None:
+                    await stream.write(opening + answer.event(answer.token(word)))
+        finally:
+            del self._tokens[answer.job]
+            self._engine.abort(answer.job)
+
+    def _store(self, answer: Answer) -> None:
+        self._stored[answer.id] = answer.history + ASSISTANT + plain(answer.text) + END_OF_MESSAGE
+        self._stored_bytes += len(self._stored[answer.id])
+        while self._stored_bytes > _STORED_BYTES:
+            self._stored_bytes -= len(self._stored.popitem(last=False)[1])
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "tracekit"}
+        return _json({"object": "list", "data": [{**model, "max_model_len": self._engine.hardware.longest_sequence}]})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        engine = self._engine
+        values = {
+            "vllm:num_requests_waiting": len(engine.waiting),
+            "vllm:num_requests_running": len(engine.running),
+            "vllm:kv_cache_usage_perc": engine.cache.in_use / engine.cache.capacity,
+            "vllm:prefix_cache_queries_total": engine.prompt_tokens,
+            "vllm:prefix_cache_hits_total": engine.cached_tokens,
+            "vllm:prompt_tokens_total": engine.prompt_tokens,
+            "vllm:generation_tokens_total": engine.generated_tokens,
+            "vllm:request_success_total": self._outcomes["ok"],
+            "tracekit:requests_received_total": self._received,
+        }
+        lines: list[str] = []
+        for name, value in values.items():
+            lines += f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}", f"{name} {value}"
+        lines.append("# TYPE tracekit:requests_ended_total counter")
+        lines += (
+            f'tracekit:requests_ended_total{{outcome="{name}"}} {ended}' for name, ended in self._outcomes.items()
+        )
+        return web.Response(text="\n".join(lines) + "\n")
+
+
+def _ending(answer: Answer, fault: str | None, streamed: bool) -> bytes:
+    if fault == "error":
+        error = error_body("This fault was injected.", 500)
+        return answer.event(error) + answer.last_line if streamed else dumps(error)
+    if fault == "cut":
+        return b"" if streamed else dumps(answer.whole())[:-10]
+    if fault == "abort":
+        answer.reason = "abort"
+    return b"".join([*map(answer.event, answer.closing()), answer.last_line]) if streamed else dumps(answer.whole())
+
+
+def _json(body: Json, status: int = 200) -> web.Response:
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return web.Response(body=dumps(body), status=status, headers=headers, content_type="application/json")
+
+
+def _error(message: str, status: int) -> web.Response:
+    return _json(error_body(message, status), status)
