@@ -1,0 +1,8 @@
+"""The request traces of the Vidur simulator."""
+
+from tracekit.formats.log import Layout
+
+LAYOUT = Layout(
+    {"arrival": "arrived_at", "input_tokens": "num_prefill_tokens", "output_tokens": "num_decode_tokens"},
+    time_unit="s",
+)

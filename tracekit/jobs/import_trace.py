@@ -1,0 +1,181 @@
+"""Turns other tools' traces and logs into one trace."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tracekit.errors import InputError
+from tracekit.formats import timing
+from tracekit.formats.log import USUAL_NAMES
+from tracekit.formats.readers import READERS, format_of
+from tracekit.formats.source import Options, Source
+from tracekit.limits import MAX_TOKENS
+from tracekit.outputs import StrPath
+from tracekit.trace.read import Trace
+from tracekit.trace.schema import NOT_REPLAYED
+from tracekit.trace.transform import merge
+from tracekit.trace.write import claim_trace, is_trace, write_trace
+from tracekit.units import NS_PER_UNIT, SECOND, Time, format_time, parse_time
+from tracekit.wire.jsonio import storable
+
+DEFAULT_RATE = 1.0
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What `import_trace` wrote. It can stand wherever a trace's path is wanted."""
+
+    path: Path
+    formats: list[str]
+    requests: int
+    sessions: int
+    duration_s: float
+    input_tokens: int
+    output_tokens: int
+    counts: dict[str, int]  # rows that were mended, left out or are worth knowing of, by kind
+    notes: list[str]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        rate = f"{self.requests / self.duration_s:,.4g} requests/s" if self.duration_s else "all at once"
+        lines = [
+            f"Wrote {self.path} from {', '.join(self.formats)}: {self.requests:,} requests"
+            f" in {self.sessions:,} sessions over {format_time(self.duration_s * SECOND)} ({rate})",
+            f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens",
+            *(f"{what}: {number:,}" for what, number in self.counts.items()),
+            *self.notes,
+        ]
+        return "\n  ".join(lines)
+
+
+def import_trace(
+    files: StrPath | Sequence[StrPath],
+    output: StrPath = "trace.parquet",
+    *,
+    format: str | None = None,
+    column: Mapping[str, str] | Sequence[str] = (),
+    time_unit: str | None = None,
+    time_format: str | None = None,
+    block_size: int | None = None,
+    spread: bool = False,
+    rate: float | None = None,
+    think_time: Time = "5s",
+    output_tokens: int = 256,
+    seed: int = 0,
+    force: bool = False,
+) -> Imported:
+    """Read the files, each in the format that its content shows, and merge them by time.
+
+    `column` names a log's columns, as `{"arrival": "ts"}` or `["arrival=ts"]`. `rate`, `think_time` and
+    `output_tokens` supply what a file of conversations does not say.
+    """
+    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    for valid, message in (
+        (paths, "Name at least one file to import."),
+        (format is None or format in READERS, f"--format: {format!r} is not one of {', '.join(READERS)}."),
+        (time_unit is None or time_unit in NS_PER_UNIT, f"--time-unit must be one of {', '.join(NS_PER_UNIT)}."),
+        (block_size is None or 1 <= block_size <= MAX_TOKENS, f"--block-size must be from 1 to {MAX_TOKENS:,}."),
+        (1 <= output_tokens <= 1_000_000, "--output-tokens must be from 1 to 1,000,000."),
+        (rate is None or 1e-6 <= rate <= 1e9, "--rate must be from 0.000001 to 1e9 requests a second."),
+        (seed >= 0, "--seed must be 0 or more."),
+    ):
+        if not valid:
+            raise InputError(message)
+    think_ns = parse_time(think_time, "--think-time", zero_ok=True)
+    options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens)
+    rng, counts = np.random.default_rng(seed), Counter[str]()
+    with claim_trace(output, force=force, inputs=paths) as path:
+        formats, frames, notes, untimed = [], [], [], []
+        for file in paths:
+            source = Source(file, options)
+            with _reading(source):
+                formats.append(format or format_of(source))
+                rows = READERS[formats[-1]].read(source)
+            if source.has_times and (tick_ns := timing.coarse_tick_ns(rows)):
+                rows = timing.spread_ticks(rows, tick_ns, rng) if spread else rows
+                effect = "requests were spread over each" if spread else "requests replay in bursts unless you --spread"
+                source.notes.append(f"timestamps move in ticks of {format_time(tick_ns)}: {effect}")
+            frames.append(rows)
+            counts += source.counts
+            notes += source.notes
+            untimed.append(not source.has_times)
+        names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and the other files"
+        frames = timing.from_zero(frames, names)
+        if rate is None and any(untimed):
+            if not all(untimed):
+                raise InputError(
+                    f"{paths[untimed.index(True)]} has no times, and other files do. Import it on its own."
+                )
+            rate = DEFAULT_RATE
+            notes.append(f"the source has no times: sessions start at --rate {rate:g}")
+        rows = frames.pop() if len(frames) == 1 and rate is None else _merged(frames, paths, rate, rng)
+        origin = {"command": "import", "formats": formats, "files": [storable(file.name) for file in paths]}
+        write_trace(rows, path, origin)
+    return _summary(rows, path, formats, counts, notes)
+
+
+def _named_columns(column: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
+    pairs = [f"{field}={name}" for field, name in column.items()] if isinstance(column, Mapping) else column
+    named = {}
+    for pair in [pairs] if isinstance(pairs, str) else pairs:
+        field, equals, name = map(str.strip, pair.partition("="))
+        field = {"input": "input_tokens", "output": "output_tokens"}.get(field, field.removesuffix("_ns"))
+        if not equals or field not in USUAL_NAMES or (field == "arrival" and not name):
+            raise InputError(f"--column: write {pair!r} as FIELD=NAME, with a field among {', '.join(USUAL_NAMES)}.")
+        named[field] = name
+    return named
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    if source.is_parquet and is_trace(source.path):
+        raise source.error('is a trace already. "tracekit transform" merges and reshapes traces.')
+    try:
+        yield
+    except RecursionError:
+        raise source.error("nests too deeply.") from None
+    except MemoryError:
+        raise source.error("does not fit in memory. Split it.") from None
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError) as error:
+        raise source.error(f"cannot be read: {str(error).partition(chr(10))[0]}.") from None
+
+
+def _merged(
+    frames: list[pl.DataFrame], paths: list[Path], rate: float | None, rng: np.random.Generator
+) -> pl.DataFrame:
+    rows = merge([Trace(rows, str(path)).frame() for rows, path in zip(frames, paths, strict=True)])
+    return rows if rate is None else timing.at_rate(rows, rate, rng)
+
+
+def _summary(rows: pl.DataFrame, path: Path, formats: list[str], counts: Counter[str], notes: list[str]) -> Imported:
+    def total(values: pl.Expr) -> int:
+        found = all(name in rows.columns for name in values.meta.root_names())
+        return int(rows.lazy().select(values.cast(pl.Int64).sum()).collect(engine="streaming").item()) if found else 0
+
+    status, session = pl.col("status"), pl.col("session")
+    counts += {
+        "failed or cancelled requests, kept and replayed": total(status.is_in(["failed", "cancelled"])),
+        "rejected or retried requests, kept and not replayed": total(status.is_in(NOT_REPLAYED)),
+        "requests whose token counts are estimates": total(pl.col("tokens_source") == "estimate"),
+        "requests with no output length": rows.height - total(pl.col("output_tokens").is_not_null()),
+    }
+    return Imported(
+        path,
+        formats=list(dict.fromkeys(formats)),
+        requests=rows.height,
+        sessions=rows.height - total(session.is_not_null() & ~session.is_first_distinct()),
+        duration_s=rows.select(pl.max("arrival_ns")).item() / SECOND,
+        input_tokens=total(pl.col("input_tokens")),
+        output_tokens=total(pl.col("output_tokens")),
+        counts=dict(counts),
+        notes=list(dict.fromkeys(notes)),
+    )
