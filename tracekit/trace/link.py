@@ -1,0 +1,248 @@
+"""Finds the conversations in a stream of exchanges, and makes a trace's rows of them. It has no I/O.
+
+A row can say something new of earlier ones: `retries` names the attempt that it replaces, and `adopts` the
+requests that turn out to have been its sub-agents. `assemble` applies both.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import polars as pl
+
+from tracekit.limits import MAX_TIME_NS
+from tracekit.trace.assemble import assemble, frame_of
+from tracekit.trace.exchange import Exchange
+from tracekit.trace.match import History, Match, continued, quoted, quotes_in
+from tracekit.trace.messages import NO_REPLY, CountTokens, Gist, tokens_by_length
+from tracekit.trace.prompts import PromptReader, ending_key, expanded, words_in
+from tracekit.trace.recall import Recall, Seen, Sent, key
+from tracekit.wire.apis import APIS
+from tracekit.wire.completions import PromptApi
+from tracekit.wire.jsonio import dumps, storable
+from tracekit.wire.reply import string
+
+__all__ = ["Exchange", "Linker", "link_exchanges"]
+
+_ANSWERED = ("ok", "cancelled", None)
+
+
+def link_exchanges(exchanges: Iterable[Exchange], count_tokens: CountTokens = tokens_by_length) -> pl.DataFrame:
+    """A trace from exchanges in any order. Ids are their places in order of start, and time begins at the first."""
+    linker = Linker(count_tokens=count_tokens)
+    ordered = sorted(exchanges, key=lambda exchange: exchange.start_ns)
+    return assemble(frame_of(linker.add(exchange, number) for number, exchange in enumerate(ordered)))
+
+
+class Linker:
+    """Takes exchanges in order of start or of end. It remembers about `most_bytes` of them, for `horizon_ns`."""
+
+    def __init__(
+        self,
+        *,
+        count_tokens: CountTokens = tokens_by_length,
+        most_bytes: int = 1 << 30,
+        horizon_ns: int = MAX_TIME_NS,
+        on_forget: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        self._recall = Recall(most_bytes, horizon_ns, on_forget)
+        self._reader = PromptReader(self._recall, count_tokens)
+
+    def forget(self, number: int) -> None:
+        """No later row will build on this one."""
+        self._recall.forget(number)
+
+    def add(self, exchange: Exchange, number: int) -> dict[str, Any]:
+        """The exchange's row. `number` is its id, and rises with the time of arrival."""
+        api, reader = APIS[exchange.api], self._reader
+        messages, tools, options = api.split(exchange.body)
+        tools = None if tools is None else dumps(tools).decode()
+        text = messages[0] if messages and isinstance(api, PromptApi) else None
+        items = [
+            reader.piece("assistant", item.strip()) if isinstance(item, str) else reader.sent("assistant", item)
+            for item in exchange.reply
+        ]
+        reply = reduce(Gist.then, (item.gist for item in items), NO_REPLY)
+        times = exchange.start_ns, exchange.end_ns
+        seen = Seen(number, api.name, *times, exchange.status, exchange.session, exchange.caller, [], reply)
+
+        prompt = reader.cut(seen, text) if text else [reader.sent(api.role(sent), sent) for sent in messages]
+        previous = next(self._recall.before(seen, key("id", string(options.get("previous_response_id")))), None)
+        seen.messages = prompt = expanded(previous, prompt) if previous else prompt
+        history = History(prompt)
+        match = Match(previous, None) if previous else continued(self._recall, seen, history)
+        attempt = self._attempt(seen, history) if exchange.retry else None
+        if attempt and match and (same := self._recall.get(attempt.continues)):
+            match = Match(same, match.echo)
+        words = words_in(_new_messages(prompt, match))
+        related, adopts = self._place(seen, exchange, match, words, attempt)
+
+        base, keep = _base(seen, related)
+        prompt = _with_echoes(history, prompt, match, keep)
+        estimate = reader.estimate(api, prompt, tools, options)
+        counts = _counts(exchange, estimate + (base.correction if base and 2 * keep > len(base.messages) else 0), reply)
+        seen.correction = counts["input_tokens"] - estimate
+        seen.quotes = quotes_in(exchange.reply, words)
+        seen.keys = _keys(seen, exchange, history)
+        if text and items:
+            seen.items, seen.keys = (items[0]._replace(json=None),), (*seen.keys, ending_key(text, len(text)))
+        elif api.name == "responses" and exchange.response_id and options.get("store") is not False:
+            seen.items = tuple(
+                item._replace(role=api.role(sent), reply_to=number)
+                for item, sent in zip(items, exchange.reply, strict=True)
+            )
+            seen.keys = (*seen.keys, key("id", exchange.response_id))
+        self._remember(seen, prompt, base, keep)
+
+        ends = [end for end in seen.parents.values() if end is not None]
+        return {
+            "id": number,
+            "arrival_ns": seen.start_ns,
+            "session": storable(seen.session),
+            "group": exchange.group and storable(exchange.group),
+            "parents": list(seen.parents),
+            "think_ns": max(seen.start_ns - max(ends), 0) if 0 < len(ends) == len(seen.parents) else None,
+            "api": api.name,
+            "model": storable(string(options.get("model"))) or None,
+            **counts,
+            "status": exchange.status,
+            "ttft_ns": exchange.ttft_ns,
+            "duration_ns": None if seen.end_ns is None else max(seen.end_ns - seen.start_ns, 0),
+            "base": base.id if base else None,
+            "keep": keep if base else None,
+            "added": [
+                {"role": storable(sent.role), "json": (sent.json or b"").decode(), "reply_to": sent.reply_to}
+                for sent in prompt[keep:]
+            ],
+            "tools": tools,
+            "options": dumps(options).decode(),
+            "reply": dumps(list(exchange.reply)).decode() if items else None,
+            "retries": attempt.id if attempt else None,
+            "adopts": adopts,
+        }
+
+    def _attempt(self, seen: Seen, history: History) -> Seen | None:
+        """The failed request that an SDK's retry repeats."""
+        failed = [
+            other
+            for other in self._recall.before(seen, key("failed", history.chain[-1]))
+            if other.hint == seen.hint and other.api == seen.api
+        ]
+        return min(failed, key=lambda other: (other.caller != seen.caller, -other.id), default=None)
+
+    def _place(
+        self, seen: Seen, exchange: Exchange, match: Match | None, words: list[str], attempt: Seen | None
+    ) -> tuple[list[Seen], list[dict[str, int]]]:
+        """Settles the request's session and parents. Returns those whose messages it may share, and its adoptions."""
+        recall, parent = self._recall, match.parent if match else None
+        if attempt:
+            recall.forget(attempt.id)
+            seen.session, seen.parents, seen.continues = attempt.session, attempt.parents, attempt.continues
+            seen.opener, seen.among = attempt.opener and (seen.id, seen.start_ns), attempt.among
+            return [other for other in map(recall.get, seen.parents) if other], []
+        sources = [other for other in quoted(recall, seen, words, arguments=not parent) if other is not parent]
+        adopts = []
+        if parent:
+            seen.continues, seen.opener, seen.among = parent.id, parent.opener, parent.among
+            sources = [other for other in sources if other.id not in parent.parents]
+            for agent in sources if parent.reply.call_ids else ():
+                if agent.opener and agent.opener[1] >= parent.done_ns and agent.opener[0] > parent.id:
+                    think_ns = agent.opener[1] - parent.done_ns
+                    adopts.append({"id": agent.opener[0], "parent": parent.id, "think_ns": think_ns})
+            finished = [agent for agent in (parent.agents or {}).values() if not agent.reply.call_ids]
+            sources = [parent, *sources, *(agent for agent in finished if agent.done_ns <= seen.start_ns)]
+            recall.mark_continued(parent)
+        else:
+            sources = sources or self._last_named(seen, exchange)
+            seen.opener = None if sources else (seen.id, seen.start_ns)
+            if sources and sources[0].reply.call_ids and (sources[0].among is None or not exchange.session):
+                seen.among = sources[0].agents = sources[0].agents or {}
+            elif sources:
+                seen.among = sources[0].among
+        if seen.among is not None and seen.status in _ANSWERED:
+            if parent or not sources[0].reply.call_ids:
+                seen.among.pop(sources[0].id, None)
+            seen.among[seen.id] = seen
+        seen.parents = {other.id: other.end_ns for other in sources if other.id < seen.id}
+        kin = sources or (list(recall.before(seen, key("trace", exchange.trace))) if exchange.trace else [])
+        seen.session = exchange.session or (kin[0].session if kin else f"session-{seen.id}")
+        return sources, adopts
+
+    def _last_named(self, seen: Seen, exchange: Exchange) -> list[Seen]:
+        """Where content shows no parent: the request that ended last in the same agent, session or trace."""
+        names = [key("agent", exchange.session, agent) for agent in (exchange.agent, None)] if exchange.session else []
+        for name in names or ([key("trace", exchange.trace)] if exchange.trace else []):
+            if ended := [other for other in self._recall.before(seen, name) if other.done_ns <= seen.start_ns]:
+                return [max(ended, key=lambda other: (other.done_ns, other.id))]
+        return []
+
+    def _remember(self, seen: Seen, prompt: list[Sent], base: Seen | None, keep: int) -> None:
+        """Text is kept only where `previous_response_id` may ask for it."""
+        needs_text = seen.api == "responses" and bool(seen.items)
+        if not base or (needs_text and not base.items):
+            base, keep = seen, 0
+        own = prompt[keep:] if needs_text else [sent._replace(json=None) for sent in prompt[keep:]]
+        seen.messages = base.messages[:keep] + own
+        seen.size = 900 + 100 * (len(seen.keys) + 2 * len(seen.quotes)) + 8 * len(prompt)
+        seen.size += sum(300 + len(sent.json or b"") for sent in (*own, *seen.items))
+        self._recall.waiting.add(seen)
+        for shelf in self._recall.shelves:
+            shelf.expire(seen.start_ns)
+
+
+def _new_messages(prompt: list[Sent], match: Match | None) -> list[Sent]:
+    if not match:
+        return prompt
+    had = {sent.gist.digest for sent in match.parent.messages}
+    return [sent for sent in prompt if sent.gist.digest not in had and sent.gist.role != "assistant"]
+
+
+def _base(seen: Seen, related: list[Seen]) -> tuple[Seen | None, int]:
+    """Only a request that succeeded can be a base, since any other may yet be retried."""
+    base = related[0] if related else None
+    if not base or base.status not in ("ok", None) or (base.session, base.api) != (seen.session, seen.api):
+        return None, 0
+    differing = (
+        at for at, pair in enumerate(zip(base.messages, seen.messages, strict=False)) if pair[0].exact != pair[1].exact
+    )
+    keep = next(differing, min(len(base.messages), len(seen.messages)))
+    return base if keep else None, keep
+
+
+def _with_echoes(history: History, prompt: list[Sent], match: Match | None, keep: int) -> list[Sent]:
+    """The prompt with `reply_to` on the parent's reply, and on older replies that are stored again."""
+    turns = [history.turns[at] for at in history.replies if history.turns[at].stop > keep]
+    if not match or not turns:
+        return prompt
+    older, marked = match.parent.messages, list(prompt)
+    echoed = {} if turns == [match.echo] else {t.gist.digest: older[t.stop - 1].reply_to for t in History(older).turns}
+    for turn in turns:
+        if (request := match.parent.id if turn == match.echo else echoed.get(turn.gist.digest)) is not None:
+            for at in range(turn.start, turn.stop):
+                marked[at] = prompt[at] if prompt[at].reply_to is not None else prompt[at]._replace(reply_to=request)
+    return marked
+
+
+def _counts(exchange: Exchange, estimate: float, reply: Gist) -> dict[str, Any]:
+    guesses_output = exchange.output_tokens is None and bool(exchange.reply)
+    return {
+        "input_tokens": max(math.ceil(estimate), 1) if exchange.input_tokens is None else exchange.input_tokens,
+        "output_tokens": math.ceil(reply.tokens) if guesses_output else exchange.output_tokens,
+        "cached_tokens": exchange.cached_tokens,
+        "tokens_source": "estimate" if guesses_output or exchange.input_tokens is None else exchange.tokens_source,
+    }
+
+
+def _keys(seen: Seen, exchange: Exchange, history: History) -> tuple[int, ...]:
+    at, keys = history.asked, [history.prompt_key(history.asked)]
+    if seen.status not in ("ok", None):
+        keys.append(key("failed", history.chain[-1]))
+    if seen.status in _ANSWERED:
+        if exchange.reply:
+            reply = history.turns[at].gist.then(seen.reply) if at < len(history.turns) else seen.reply
+            keys += [*history.exact_keys(at, reply, seen), *history.loose_keys(at, reply)]
+        keys += [quote.opening for quote in seen.quotes]
+        keys += [key("agent", exchange.session, exchange.agent)] if exchange.session else []
+        keys += [key("trace", exchange.trace)] if exchange.trace else []
+    return tuple(set(keys))

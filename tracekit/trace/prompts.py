@@ -1,0 +1,83 @@
+"""Reads a request's prompt and reply into the messages that the linker compares and stores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracekit.trace.messages import MESSAGE_TOKENS, CountTokens, Gist, gist_of, parts_of, words_of
+from tracekit.trace.recall import Recall, Seen, Sent, key
+from tracekit.wire.api import Api
+from tracekit.wire.jsonio import dumps, loads
+
+_GISTS_KEPT = 20_000
+_SEARCHED_CHARS = 200_000
+_ENDING_CHARS = 256
+
+
+class PromptReader:
+    def __init__(self, recall: Recall, count: CountTokens) -> None:
+        self._recall, self._count = recall, count
+        self._gists: dict[int, Gist] = {}  # every turn sends the same history again
+
+    def sent(self, role: str, message: Any, chars: int = 0) -> Sent:
+        data = dumps(message)
+        exact = hash(data)
+        if (gist := self._gists.get(name := key(role, exact))) is None:
+            if len(self._gists) > _GISTS_KEPT:
+                self._gists.clear()
+            gist = self._gists[name] = gist_of(role, message, self._count)
+        return Sent(role, exact, gist, None, data, chars)
+
+    def piece(self, role: str, text: str) -> Sent:
+        return self.sent(role, text, len(text))
+
+    def cut(self, seen: Seen, prompt: str) -> list[Sent]:
+        """A prompt of one string, as an earlier prompt's pieces, that one's reply and the rest."""
+        lengths = {n for shelf in self._recall.shelves for n in shelf.prompt_lengths if 0 < n < len(prompt)}
+        known = [shelf.by_key for shelf in self._recall.shelves]
+        for length in sorted(lengths, reverse=True):
+            name = ending_key(prompt, length)
+            for earlier in self._recall.before(seen, name) if name in known[0] or name in known[1] else ():
+                if pieces := self._cut_as(earlier, prompt):
+                    return pieces
+        return [self.piece("user", prompt)]
+
+    def _cut_as(self, earlier: Seen, prompt: str) -> list[Sent] | None:
+        reply, rest = earlier.items[0], prompt[earlier.prompt_chars :]
+        stop = len(rest) - len(rest.lstrip()) + reply.chars
+        echo = self.piece("assistant", rest[:stop])
+        if not reply.chars or echo.gist.digest != reply.gist.digest:
+            return None
+        pieces, at = [], 0
+        for sent in earlier.messages:
+            pieces.append(self.piece(sent.role, prompt[at : (at := at + sent.chars)]))
+            if pieces[-1].exact != sent.exact:
+                return None
+        return [*pieces, echo, *([self.piece("user", rest[stop:])] if rest[stop:] else ())]
+
+    def estimate(self, api: Api, prompt: Sequence[Sent], tools: str | None, options: dict[str, Any]) -> float:
+        tokens = sum(sent.gist.tokens + (0 if sent.chars else MESSAGE_TOKENS) for sent in prompt)
+        unsplit = options.get(api.messages_field) or options.get("input_ids")
+        for item in unsplit if isinstance(unsplit, list) else ():  # token ids, or a batch of prompts
+            tokens += self._count(item) if isinstance(item, str) else len(item) if isinstance(item, list) else 1
+        return tokens + (self._count(tools) if tools else 0)
+
+
+def ending_key(prompt: str, length: int) -> int:
+    return hash((length, prompt[max(length - _ENDING_CHARS, 0) : length]))
+
+
+def expanded(previous: Seen, prompt: list[Sent]) -> list[Sent]:
+    """What the server makes of `previous_response_id`. Instructions are not inherited."""
+    own = int(bool(prompt) and prompt[0].role == "instructions")
+    held = [sent for sent in previous.messages if sent.role != "instructions"]
+    return [*prompt[:own], *held, *previous.items, *prompt[own:]]
+
+
+def words_in(messages: Sequence[Sent]) -> list[str]:
+    """The words of the last of these messages, as far as is worth searching."""
+    texts, room = [], _SEARCHED_CHARS
+    for sent in reversed(messages):
+        if room > 0 and sent.json:
+            texts.append(" ".join(part.text for part in parts_of(loads(sent.json)) if part.kind == "text")[-room:])
+            room -= len(texts[-1])
+    return words_of(" ".join(reversed(texts)))
