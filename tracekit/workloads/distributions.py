@@ -18,7 +18,7 @@ Amount = int | float | str
 Draw = Callable[[np.random.Generator, int], Ints]
 
 
-class Spread(Struct, frozen=True, forbid_unknown_fields=True):
+class Spread(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Either a mean with a shape, or a list of values. Draws beyond min or max are moved to them."""
 
     mean: Amount | None = None

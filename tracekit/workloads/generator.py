@@ -14,6 +14,7 @@ from tracekit.trace.arrivals import CONSTANT, POISSON, Stage, arrivals
 from tracekit.trace.ids import key_of
 from tracekit.trace.transform import interleave
 from tracekit.units import SECOND, Time, parse_time
+from tracekit.wire.jsonio import storable
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
@@ -69,7 +70,7 @@ def generate(
         rows = _generate(spec, rate, key_of(msgspec.json.encode(settings)))
     except InputError as error:
         raise InputError(f"{workload}: {error}") from None
-    return rows, {"command": "record", "workload": Path(workload).name, **settings}
+    return rows, {"command": "record", "workload": storable(Path(workload).name), **settings}
 
 
 def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:

@@ -18,7 +18,7 @@ def _about(description: str) -> Meta:
     return Meta(description=description)
 
 
-class _Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class _Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     def __post_init__(self) -> None:
         try:
             self._check()

@@ -1,0 +1,39 @@
+"""tracekit inspect"""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tracekit
+from tracekit.cli.options import Force, Json
+from tracekit.terminal import notice
+
+
+def command(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace to check and describe.")],
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Print this one session, as a tree.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Check a trace, and show its rate, lengths, turns and the cache that it wants.
+
+    Example: tracekit inspect trace.parquet --html workload.html
+    """
+    from tracekit.analysis.view import print_view
+    from tracekit.analysis.workload_view import tree_text, workload_view
+
+    figures = tracekit.inspect(trace, session=session, html=html, force=force)
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    elif session is not None:
+        print(tree_text(figures["tree"]))
+    else:
+        print_view(workload_view(figures))
+        longest = f"--session {shlex.quote(figures['longest_session'])} shows its longest session"
+        notice(f"\nNext: tracekit replay {shlex.quote(str(trace))}" + f" ({longest})" * (figures["turns"]["max"] > 1))
+    if html:
+        notice(f"Wrote {html}")

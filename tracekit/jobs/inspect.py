@@ -1,0 +1,28 @@
+"""Validates and describes a trace."""
+
+from typing import Any
+
+import polars as pl
+
+from tracekit.analysis.page import claim_page, write_page
+from tracekit.analysis.workload_view import workload_charts, workload_view
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+from tracekit.trace.read import Trace, TraceSource
+from tracekit.trace.stats import describe
+from tracekit.trace.tree import session_tree
+
+
+def inspect(
+    trace: TraceSource, *, session: str | None = None, html: StrPath | None = None, force: bool = False
+) -> dict[str, Any]:
+    """The trace's figures, as `--json` prints them; with `session`, that session's requests in the order of a tree."""
+    if session is not None:
+        if html is not None:
+            raise InputError("--html shows the whole trace. Leave out either it or --session.")
+        return {"session": session, "tree": session_tree(Trace(trace), str(session))}
+    with claim_page(html, force=force, inputs=[] if isinstance(trace, pl.DataFrame) else [trace]) as page:
+        figures, requests = describe(Trace(trace))
+        if page:
+            write_page(page, workload_view(figures, sketch=False), workload_charts(figures, requests))
+    return figures

@@ -1,0 +1,118 @@
+"""Slices, samples, merges and scales traces."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import polars as pl
+
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+from tracekit.terminal import notice
+from tracekit.trace import transform as reshape
+from tracekit.trace.read import Trace, TraceSource
+from tracekit.trace.write import claim_trace, write_trace
+from tracekit.units import Factor, Time, format_time, parse_factor, parse_time
+
+
+def transform(
+    traces: TraceSource | Sequence[TraceSource],
+    output: StrPath = "transformed.parquet",
+    *,
+    start: Time | None = None,
+    end: Time | None = None,
+    lead_in: Time | None = None,
+    group: str | Sequence[str] | None = None,
+    model: str | Sequence[str] | None = None,
+    max_context: int | None = None,
+    sample: Factor | None = None,
+    max_gap: Time | None = None,
+    scale: Factor | None = None,
+    repeat: int | None = None,
+    seed: int = 0,
+    force: bool = False,
+) -> Path:
+    """Merge the traces, apply the other options in the order listed, and write the result.
+
+    `start` and `end` are `--from` and `--to`.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("traces", "output", "force")}
+    given = {name: str(value) for name, value in options.items() if value is not None}
+    sources = [traces] if isinstance(traces, str | PathLike | pl.DataFrame) else list(traces)
+    if not sources:
+        raise InputError("Name at least one trace.")
+    window = _window(start, end, lead_in)
+    gap_ns = None if max_gap is None else parse_time(max_gap, "--max-gap", zero_ok=True)
+    fraction = None if sample is None else parse_factor(sample, "--sample")
+    factor = None if scale is None else parse_factor(scale, "--scale")
+    if fraction and fraction > 1:
+        raise InputError(f"--sample: {sample!r} is more than all of it. Write it like 10% or 0.1; --scale adds copies.")
+    for option, count in (("--max-context", max_context), ("--repeat", repeat)):
+        if count is not None and not 1 <= count < 2**63:
+            raise InputError(f"{option}: {count} is out of range. Give a count of 1 or more.")
+    files = [source for source in sources if not isinstance(source, pl.DataFrame)]
+    with claim_trace(output, force=force, inputs=files) as path:
+        opened = [Trace(source) for source in sources]
+        rows = reshape.merge([trace.frame() for trace in opened])
+        if window:
+            rows = _windowed(rows, *window)
+        for column, wanted in (("group", group), ("model", model)):
+            if wanted:
+                rows = _only(rows, column, [wanted] if isinstance(wanted, str) else list(wanted))
+        if max_context:
+            rows = _within_context(rows, max_context)
+        if fraction:
+            rows = reshape.sample(rows, fraction, seed)
+        if gap_ns is not None:
+            rows = reshape.cap_gaps(rows, gap_ns)
+        if factor:
+            rows = reshape.scale(rows, factor, seed)
+        if repeat:
+            rows = reshape.repeat(rows, repeat)
+        write_trace(rows, path, {"command": "transform", "options": given, "sources": [t.origin for t in opened]})
+    lead = f", {warm:,} of them a lead-in," if (warm := (~rows["measured"]).sum()) else ""
+    notice(
+        f"Wrote {path}: {rows.height:,} requests{lead} in {rows['session'].n_unique():,} sessions over"
+        f" {format_time(rows['arrival_ns'][-1])}, from {sum(map(len, opened)):,} requests."
+    )
+    return path
+
+
+def _window(start: Time | None, end: Time | None, lead_in: Time | None) -> tuple[int, int | None, int] | None:
+    if lead_in is not None and start is None:
+        raise InputError("--lead-in is the time before --from. Give --from too.")
+    if start is None and end is None:
+        return None
+    start_ns = parse_time(start or 0, "--from", zero_ok=True)
+    end_ns = None if end is None else parse_time(end, "--to")
+    if end_ns is not None and end_ns <= start_ns:
+        raise InputError(f"--to: {end!r} is not after --from. Both count from the trace's start.")
+    return start_ns, end_ns, parse_time(lead_in or 0, "--lead-in", zero_ok=True)
+
+
+def _windowed(rows: pl.DataFrame, start_ns: int, end_ns: int | None, lead_in_ns: int) -> pl.DataFrame:
+    arrival = rows["arrival_ns"]
+    if not arrival.is_between(start_ns, end_ns or arrival[-1] + 1, closed="left").any():
+        span = f"{format_time(arrival[0])} to {format_time(arrival[-1])}"
+        raise InputError(f"No request arrives between --from and --to. The trace runs from {span}.")
+    return reshape.window(rows, start_ns, end_ns, lead_in_ns)
+
+
+def _only(rows: pl.DataFrame, column: str, wanted: list[str]) -> pl.DataFrame:
+    present = rows[column].drop_nulls().unique().sort().to_list()
+    if missing := [name for name in wanted if name not in present]:
+        listed = ", ".join(map(repr, present[:10])) + (" and more" if len(present) > 10 else "")
+        raise InputError(f"--{column}: no request has {missing[0]!r}. The {column}s are: {listed or 'none'}.")
+    return reshape.keep(rows, pl.col(column).is_in(wanted))
+
+
+def _within_context(rows: pl.DataFrame, limit: int) -> pl.DataFrame:
+    context = rows["input_tokens"] + rows["output_tokens"].fill_null(0)
+    fits = (context <= limit).fill_null(True)
+    if not fits.any():
+        raise InputError(
+            f"--max-context: no request fits in {limit:,} tokens. The shortest has {context.drop_nulls().sort()[0]:,}."
+        )
+    unknown = f" {count:,} of unknown length were kept." if (count := context.null_count()) else ""
+    notice(f"Left out {(~fits).sum():,} of {rows.height:,} requests, for more than {limit:,} tokens.{unknown}")
+    return reshape.keep(rows, fits)
