@@ -1,0 +1,61 @@
+"""How often the load verdict is right and the intervals cover the truth, on queues of known capacity.
+
+Usage: python -m benchmarks.verdicts [SEEDS]
+"""
+
+import sys
+from collections import Counter
+
+import numpy as np
+import polars as pl
+
+from tests.analysis import queues
+from tracekit.analysis import metrics
+from tracekit.analysis.intervals import sample_of
+from tracekit.analysis.load import judge_load
+
+# Each takes arrival times and can finish 10 requests a second.
+SERVERS = {
+    "M/M/1": lambda rng, due: queues.slots(due, rng.exponential(0.1, len(due))),
+    "M/D/1": lambda rng, due: queues.slots(due, 0.1),
+    "M/M/8": lambda rng, due: queues.slots(due, rng.exponential(0.8, len(due)), 8),
+    "M/lognormal/4": lambda rng, due: queues.slots(due, rng.lognormal(np.log(0.4) - 0.5, 1, len(due)), 4),
+    "M/M/64": lambda rng, due: queues.slots(due, rng.exponential(6.4, len(due)), 64),
+    "batching": lambda rng, due: queues.batching(due, rng.integers(20, 181, len(due))),
+}
+
+
+def run(server, seed, load, count=2000):
+    rng = np.random.default_rng(seed)
+    return server(rng, queues.poisson(rng, 10 * load, count))
+
+
+def coverage(server, runs):
+    truth = sample_of(run(server, 10**6, 0.7, 1_000_000), metrics.e2e_ms()).summary()
+    intervals = [sample_of(rows, metrics.e2e_ms()).summary()["intervals"] for rows in runs]
+    for name in intervals[0]:
+        low, high = np.array([interval[name] for interval in intervals]).T
+        covered = np.mean((low <= truth[name]) & (truth[name] <= high))
+        yield f"{name} {covered:.1%} (width {np.median(high - low) / truth[name]:.0%})"
+
+
+def ramp_onset(server, seed):
+    """The load rises evenly from 0 to twice the capacity over 200 s, so overload begins at 100 s."""
+    rng = np.random.default_rng(seed)
+    return judge_load(server(rng, np.sqrt(queues.poisson(rng, 1) * 20))).began_s
+
+
+def main(seeds):
+    for name, server in SERVERS.items():
+        print(name)
+        for load in (1.2, 0.7):
+            runs = [run(server, seed, load) for seed in range(seeds)]
+            print(f"  {load} of capacity:", dict(Counter(judge_load(rows).verdict for rows in runs)))
+        print("  95% intervals of E2E cover:", ", ".join(coverage(server, runs)))
+        onsets = pl.Series([ramp_onset(server, seed) for seed in range(seeds)], dtype=pl.Float64)
+        low, middle, high = (onsets.quantile(share) for share in (0.05, 0.5, 0.95))
+        print(f"  ramp, true onset 100 s: found {onsets.count()}, median {middle:.0f} s, 90% in {low:.0f}-{high:.0f} s")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)

@@ -1,0 +1,38 @@
+"""The groupings of --by."""
+
+import polars as pl
+
+from tracekit.analysis import metrics
+from tracekit.errors import InputError
+
+_NAMES = {"group": pl.col("group"), "model": pl.col("model"), "url": pl.col("url")}
+_SIZES = {
+    "turn": pl.col("turn"),
+    # The trace's length comes first: it is known for a failed request too, and is the same in every run.
+    "input-length": pl.coalesce("asked_input_tokens", "input_tokens"),
+    "uncached-length": metrics.uncached_tokens(),
+}
+GROUPINGS = ("group", "turn", "input-length", "uncached-length", "model", "url")
+_SINGLE_TURNS = 8
+
+
+def check_grouping(by: str | None) -> None:
+    if by is not None and by not in GROUPINGS:
+        raise InputError(f"--by: {by!r} is not a grouping. Choose from {', '.join(GROUPINGS)}.")
+
+
+def group_label(by: str) -> pl.Expr:
+    """A request's group, as text. Lengths and late turns fall into ranges that double."""
+    if by in _NAMES:
+        return _NAMES[by].fill_null("unknown").alias("label")
+    size = _SIZES[by]
+    low = pl.lit(2, pl.Int64).pow(63 - size.clip(1).bitwise_leading_zeros())
+    alone = size < (_SINGLE_TURNS if by == "turn" else 2)
+    label = pl.when(alone).then(size.cast(pl.String)).otherwise(pl.format("{}-{}", low, 2 * low - 1))
+    return label.fill_null("unknown").alias("label")
+
+
+def split(requests: pl.DataFrame, by: str) -> dict[str, pl.DataFrame]:
+    """The requests of each group, by label, in the groups' natural order."""
+    ordered = requests.sort((_NAMES | _SIZES)[by], nulls_last=True, maintain_order=True)
+    return {str(label): rows for (label,), rows in ordered.group_by(group_label(by), maintain_order=True)}

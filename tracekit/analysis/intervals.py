@@ -1,0 +1,122 @@
+"""Means and percentiles with 95% intervals. Queues make neighbouring requests alike, so the unit is a block of time."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tracekit.analysis import metrics
+
+BLOCKS = 10
+_T_975 = (12.71, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's t, from 1 degree of freedom
+_ENOUGH_BEYOND = 10  # samples above a percentile
+_BINS_PER_E = 10_000
+
+Floats = NDArray[np.float64]
+Interval = tuple[float, float]
+
+
+def block(count: int = BLOCKS) -> pl.Expr:
+    """Cuts the requests, in the order in which they were due, into blocks of equal size."""
+    return ((metrics.at_ns().rank("ordinal").cast(pl.Int64) - 1) * count // pl.len()).alias("block")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Finite values in rising order, each with its block and the number of times that it was seen."""
+
+    values: Floats
+    blocks: NDArray[np.int64]
+    weights: Floats
+
+    @cached_property
+    def _ranks(self) -> Floats:
+        return self.weights.cumsum()
+
+    @property
+    def count(self) -> int:
+        return int(self._ranks[-1]) if len(self.values) else 0
+
+    @property
+    def mean(self) -> float:
+        return float(np.average(self.values, weights=self.weights))
+
+    def quantile(self, share: float) -> float:
+        rank = min(max(share, 0), 1) * (self.count - 1)
+        low, high = self.values[np.searchsorted(self._ranks, [math.floor(rank), math.ceil(rank)], side="right")]
+        return float(low + (high - low) * (rank % 1))
+
+    @cached_property
+    def _sizes(self) -> Floats:
+        return np.bincount(self.blocks, self.weights).astype(float)
+
+    @property
+    def _t(self) -> float:
+        return _T_975[min(int(np.count_nonzero(self._sizes)), BLOCKS) - 2]
+
+    def _variance_of_mean(self, values: Floats) -> float:
+        """From how much the blocks differ (the method of batch means)."""
+        residuals = np.bincount(self.blocks, (values - np.average(values, weights=self.weights)) * self.weights)
+        blocks = int(np.count_nonzero(self._sizes))
+        return float((residuals**2).sum()) * blocks / (blocks - 1) / self.count**2
+
+    def mean_interval(self) -> Interval:
+        """Longer upwards: a run that happened to miss the long queues has both a low mean and a low spread."""
+        half = self._t * math.sqrt(self._variance_of_mean(self.values))
+        skew = 1 + min(2 * half / self.mean, 2) if self.mean > 0 else 1
+        return max(self.mean - half, float(self.values[0])), self.mean + half * skew
+
+    def _effective_count(self, share: float) -> float:
+        """How many independent samples would place this quantile as well."""
+        variance = self._variance_of_mean((self.values > self.quantile(share)).astype(float))
+        return min(share * (1 - share) / variance, self.count) if variance else self.count
+
+    def quantile_interval(self, share: float) -> Interval:
+        """Wilson's interval for the share, read back through the quantiles (Woodruff's method)."""
+        # The far tail is too thin to show how alike neighbours are, so the body has a say.
+        count = min(self._effective_count(share), self._effective_count(min(share, 0.75)))
+        pull = self._t**2 / count
+        middle = (share + pull / 2) / (1 + pull)
+        half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+        low, high = self.quantile(middle - half), self.quantile(middle + half)
+        if share > 0.5 and count * (1 - share) < _ENOUGH_BEYOND:
+            # The truth may lie beyond all that was seen. Queues have exponential tails, so carry this one on.
+            scale = (self.quantile(0.95) - self.quantile(0.5)) / math.log(10)
+            high = max(high, self.quantile(share) + scale * math.log((1 - share) / (1 - middle - half)))
+        return low, high
+
+    def summary(self) -> dict[str, Any]:
+        """`few_samples` lists the percentiles that have under ten samples above them."""
+        figures: dict[str, Any] = dict.fromkeys(["mean", *metrics.PERCENTILES, "max"])
+        shares = metrics.PERCENTILES.items()
+        intervals = dict.fromkeys(["mean", *metrics.PERCENTILES])
+        if self.count:
+            figures |= {name: self.quantile(share) for name, share in shares}
+            figures |= {"mean": self.mean, "max": float(self.values[-1])}
+        if np.count_nonzero(self._sizes) > 2:
+            intervals = {"mean": list(self.mean_interval())}
+            intervals |= {name: list(self.quantile_interval(share)) for name, share in shares}
+        few = [name for name, share in shares if 0 < round(self.count * (1 - share), 6) < _ENOUGH_BEYOND]
+        return figures | {"count": self.count, "intervals": intervals, "few_samples": few}
+
+
+def _sample(rows: pl.DataFrame) -> Sample:
+    rows = rows.filter(pl.col("value").is_finite()).sort("value")
+    return Sample(rows["value"].to_numpy(), rows["block"].to_numpy(), rows["weight"].cast(pl.Float64).to_numpy())
+
+
+def sample_of(requests: pl.DataFrame, metric: pl.Expr) -> Sample:
+    blocks = pl.col("block") if "block" in requests.columns else block()
+    return _sample(requests.select(blocks, value=metric.cast(pl.Float64)).with_columns(weight=1))
+
+
+def chunk_sample_of(chunks: pl.LazyFrame, requests: pl.DataFrame, metric: pl.Expr) -> Sample:
+    """A metric of these requests' chunks. Values within 0.01% share a bin, so memory does not grow with the run."""
+    values = chunks.select("id", value=metric).drop_nulls().join(requests.lazy().select("id", block()), on="id")
+    bins = (pl.col("value").clip(1e-6).log() * _BINS_PER_E).floor().cast(pl.Int64) * BLOCKS + pl.col("block")
+    counted = values.group_by(bin=bins).agg(pl.col("value").mean(), weight=pl.len().cast(pl.Int64))
+    return _sample(counted.with_columns(block=pl.col("bin") % BLOCKS).collect(engine="streaming"))

@@ -1,0 +1,140 @@
+"""Each metric as one polars expression over a run's `requests`. Every view uses these."""
+
+import math
+
+import polars as pl
+
+from tracekit.units import MS
+
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+
+
+def _between_ms(start: str, end: str) -> pl.Expr:
+    return (pl.col(end) - pl.col(start)) / MS
+
+
+def ttft_ms() -> pl.Expr:
+    """Time to the first text, reasoning, refusal or tool call. Null for a reply that was not streamed."""
+    return _between_ms("sent_ns", "first_token_ns").alias("ttft_ms")
+
+
+def ttft_from_due_ms() -> pl.Expr:
+    """TTFT as a waiting user would count it, with gate wait and lateness."""
+    return _between_ms("due_ns", "first_token_ns").alias("ttft_from_due_ms")
+
+
+def answer_ms() -> pl.Expr:
+    """Time to the first token that is not reasoning."""
+    return _between_ms("sent_ns", "first_answer_ns").alias("answer_ms")
+
+
+def tpot_ms() -> pl.Expr:
+    """Time per output token of one choice. The first chunk's tokens and hidden reasoning belong to TTFT."""
+    streamed = (pl.col("output_tokens") - pl.col("hidden_tokens").fill_null(0)) / pl.col("choices").fill_null(1)
+    later_tokens = streamed - pl.col("first_chunk_tokens")
+    known = (later_tokens > 0) & pl.col("output_chunks").ne_missing(1)
+    return pl.when(known).then(_between_ms("first_token_ns", "last_token_ns") / later_tokens).alias("tpot_ms")
+
+
+def itl_ms() -> pl.Expr:
+    """The gap before an output chunk. This one is over `chunks`."""
+    return (pl.col("gap_ns") / MS).alias("itl_ms")
+
+
+def read_delay_ms() -> pl.Expr:
+    """How long a chunk lay in the kernel before it was read. Also over `chunks`."""
+    return _between_ms("at_ns", "read_ns").alias("read_delay_ms")
+
+
+def stall_ms() -> pl.Expr:
+    """A request's longest gap between output chunks."""
+    return (pl.col("longest_stall_ns") / MS).alias("stall_ms")
+
+
+def e2e_ms() -> pl.Expr:
+    return _between_ms("sent_ns", "end_ns").alias("e2e_ms")
+
+
+def gate_wait_ms() -> pl.Expr:
+    """Time held back by --prefill-concurrency."""
+    return _between_ms("due_ns", "released_ns").alias("gate_wait_ms")
+
+
+def lateness_ms() -> pl.Expr:
+    """The client's own delay in sending, connecting included."""
+    return _between_ms("released_ns", "sent_ns").alias("lateness_ms")
+
+
+def slip_ms() -> pl.Expr:
+    """How far a closed loop was pushed back from the trace's schedule."""
+    return _between_ms("planned_ns", "due_ns").alias("slip_ms")
+
+
+def session_ms() -> pl.Expr:
+    """From a session's first request being due to its last end, think time included. Aggregate it by session."""
+    return ((pl.col("end_ns").max() - pl.col("due_ns").min()) / MS).alias("session_ms")
+
+
+def uncached_tokens() -> pl.Expr:
+    """The prompt tokens that had to be computed. Null where the server gives no cached count."""
+    return (pl.col("input_tokens") - pl.col("cached_tokens")).alias("uncached_tokens")
+
+
+def hit_ratio(cached: str = "cached_tokens", prompt: str = "input_tokens") -> pl.Expr:
+    """Cached over prompt tokens. Some servers leave out a count of zero, so it is null only if none gave a count."""
+    known = (pl.col(cached).count() > 0) & (pl.col(prompt).sum() > 0)
+    return pl.when(known).then(pl.col(cached).sum() / pl.col(prompt).sum()).alias("cache_hit_ratio")
+
+
+def ideal_hit_ratio() -> pl.Expr:
+    """The hit ratio of a cache that never evicts."""
+    return hit_ratio("ideal_cached_tokens", "asked_input_tokens").alias("ideal_hit_ratio")
+
+
+def at_ns() -> pl.Expr:
+    """A request's place in the run: when it was due. A skipped one may never have been."""
+    return pl.coalesce("due_ns", "planned_ns", "end_ns", 0).alias("at_ns")
+
+
+def is_ok() -> pl.Expr:
+    return pl.col("status") == "ok"
+
+
+def is_client_fault() -> pl.Expr:
+    """It failed on this side, such as for want of files or ports."""
+    return pl.col("error_kind").str.starts_with("client_").fill_null(False)
+
+
+def is_cut_off() -> pl.Expr:
+    """The caller hung up, or the run ended while it was in flight or at a gate. Its wait so far was real."""
+    return (pl.col("status") == "cancelled") | pl.col("error_kind").eq_missing("run_ended")
+
+
+def is_lost() -> pl.Expr:
+    """The server's doing left the user without a reply: it failed, or was skipped after a failure."""
+    return ~(is_ok() | is_cut_off() | is_client_fault())
+
+
+LATENCIES = {"ttft": ttft_ms, "answer": answer_ms, "tpot": tpot_ms, "stall": stall_ms, "e2e": e2e_ms}
+_ENDS = {"ttft": "first_token_ns", "answer": "first_answer_ns", "e2e": "end_ns"}
+
+
+def user_ms(name: str) -> pl.Expr:
+    """One of LATENCIES as SLOs count it: from when the request was due, and infinite if it was lost.
+
+    Null where it is not known: for the client's own faults, and for a request cut off before that point.
+    """
+    value = _between_ms("due_ns", _ENDS[name]) if name in _ENDS else LATENCIES[name]()
+    known = is_ok() | (is_cut_off() & pl.lit(name in ("ttft", "answer")))
+    return pl.when(is_lost()).then(math.inf).when(known).then(value).alias(f"{name}_ms")
+
+
+def waited_ms(name: str) -> pl.Expr:
+    """For a request that was cut off before `user_ms` was known, the least that it would have been."""
+    so_far = _between_ms("due_ns", "end_ns") if name in _ENDS else LATENCIES[name]()
+    return pl.when(is_cut_off() & user_ms(name).is_null()).then(so_far)
+
+
+def percentile(values: pl.Expr, share: float) -> pl.Expr:
+    """Interpolated linearly, as numpy does. Infinite values are allowed."""
+    return values.quantile(share, "linear").fill_nan(math.inf)

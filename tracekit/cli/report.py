@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracekit.cli.options import Force, Json, Slos
+from tracekit.errors import InputError
+from tracekit.terminal import notice
+
+if TYPE_CHECKING:
+    from tracekit.jobs.report import Report
+
+_FIGURES, _FORMS = "Figures", "Other forms"
+
+
+def command(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that replay wrote.")],
+    slo: Slos = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHAT", help="group, turn, input-length, uncached-length, model or url.", rich_help_panel=_FIGURES
+        ),
+    ] = None,
+    start: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="TIME", help="Only requests due from this run time on.", rich_help_panel=_FIGURES
+        ),
+    ] = None,
+    end: Annotated[
+        str | None,
+        typer.Option("--to", metavar="TIME", help="Only requests due before this run time.", rich_help_panel=_FIGURES),
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", help="Also give tokens/s per GPU.", rich_help_panel=_FIGURES)
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write charts that open offline.", rich_help_panel=_FORMS)
+    ] = None,
+    with_text: Annotated[
+        bool, typer.Option("--with-text", help="Put reply and error text into that page.", rich_help_panel=_FORMS)
+    ] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.", rich_help_panel=_FORMS)] = False,
+    csv: Annotated[
+        bool, typer.Option("--csv", help="Print a row for the run and one for each group.", rich_help_panel=_FORMS)
+    ] = False,
+    json: Json = False,
+    force: Force = False,
+) -> None:
+    """Say what a run's numbers mean: the verdict, latencies, throughput and SLOs.
+
+    Example: tracekit report runs/first --slo 'ttft_p99<500ms' --by turn --html report.html
+    """
+    from tracekit.jobs.report import report
+
+    if json + markdown + csv > 1:
+        raise InputError("--json, --markdown and --csv each take all of standard output. Choose one.")
+    result = report(run, slo=slo, by=by, start=start, end=end, gpus=gpus, html=html, with_text=with_text, force=force)
+    if markdown or csv:
+        print(result.to_markdown() if markdown else result.to_csv(), end="")
+    else:
+        show(result, json)
+    if html:
+        notice(f"Wrote {html}. Open it in a browser.")
+    elif not (json or markdown or csv):
+        notice("\nNext: --html report.html draws it, and --by turn or --by input-length splits it.")
+    raise typer.Exit(result.exit_status)
+
+
+def show(report: "Report", json: bool) -> None:
+    from tracekit.analysis.view import print_view
+
+    if json:
+        print(report.to_json())
+    else:
+        print_view(report.view)

@@ -1,0 +1,113 @@
+"""`report`: what a run's numbers mean. `load_run`: the same run, for questions of your own."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import orjson
+import polars as pl
+
+from tracekit.analysis import metrics
+from tracekit.analysis.groups import check_grouping
+from tracekit.analysis.intervals import chunk_sample_of
+from tracekit.analysis.page import claim_page
+from tracekit.analysis.report_page import write_report_page
+from tracekit.analysis.report_view import report_table, report_view
+from tracekit.analysis.slo import parse_slos
+from tracekit.analysis.summary import Figures, summarize
+from tracekit.analysis.view import View, to_csv, to_markdown, to_text
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+from tracekit.run.read import Run, open_run
+from tracekit.units import Time, format_time, parse_time
+
+_NOT_ANALYSED = ("api", "worker", "response_id", "finish_reason", "upload_end_ns", "reasoning_tokens")
+
+
+class LoadedRun(Run):
+    """`requests`, `chunks` and `server` are lazy frames, and `metrics` has the expressions that reports use."""
+
+    metrics: ClassVar = metrics
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    path: Path
+    figures: Figures
+    view: View
+
+    @property
+    def exit_status(self) -> int:
+        """1 if an SLO was missed or no request succeeded."""
+        return 0 if self.figures["requests"]["ok"] and all(slo["met"] for slo in self.figures["slos"]) else 1
+
+    def to_json(self) -> str:
+        return orjson.dumps(self.figures, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY).decode()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that --json prints."""
+        return dict(orjson.loads(self.to_json()))
+
+    def to_markdown(self) -> str:
+        return to_markdown(self.view)
+
+    def to_csv(self) -> str:
+        return to_csv(report_table(self.figures))
+
+    def __repr__(self) -> str:
+        return to_text(self.view)
+
+
+def load_run(path: StrPath) -> LoadedRun:
+    """Open a run folder for polars. Nothing is read until a frame is collected."""
+    return LoadedRun(**vars(open_run(path)))
+
+
+def report(
+    run: StrPath | Run,
+    *,
+    slo: str | Iterable[str] | None = (),
+    by: str | None = None,
+    start: Time | None = None,
+    end: Time | None = None,
+    gpus: int | None = None,
+    html: StrPath | None = None,
+    with_text: bool = False,
+    force: bool = False,
+) -> Report:
+    """Analyse a run. `start` and `end` are --from and --to: they keep the requests that were due between them."""
+    slos = parse_slos(slo)
+    check_grouping(by)
+    if gpus is not None and not gpus >= 1:
+        raise InputError(f"--gpus: {gpus!r} is not a count of GPUs. Give 1 or more.")
+    if with_text and html is None:
+        raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")
+    run = run if isinstance(run, Run) else open_run(run)
+    with claim_page(html, force=force, inputs=[run.path]) as page:
+        try:
+            requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), start, end)
+            gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
+            figures = summarize(run, requests, gaps, slos=slos, by=by, gpus=gpus)
+            if page:
+                write_report_page(page, run, requests, gaps, figures, with_text=with_text)
+        except pl.exceptions.PolarsError as error:
+            reason = str(error).partition("\n")[0][:200]
+            raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
+    return Report(run.path, figures, report_view(run.info, figures))
+
+
+def _narrowed(requests: pl.DataFrame, start: Time | None, end: Time | None) -> pl.DataFrame:
+    """Requests outside the range stay, unmeasured, since the backlog that they left is real."""
+    if start is None and end is None:
+        return requests
+    inside = pl.col("measured")
+    if start is not None:
+        inside &= metrics.at_ns() >= parse_time(start, "--from", zero_ok=True)
+    if end is not None:
+        inside &= metrics.at_ns() < parse_time(end, "--to")
+    narrowed = requests.with_columns(measured=inside)
+    if not narrowed["measured"].any():
+        last = format_time(requests.select(metrics.at_ns().max()).item() or 0)
+        raise InputError(f"No measured request was due between --from and --to. The run's last was due at {last}.")
+    return narrowed
