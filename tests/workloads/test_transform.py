@@ -57,7 +57,12 @@ def traces(draw, label):
     for number, arrival in enumerate(sorted(draw(st.lists(st.integers(0, 9), min_size=1, max_size=10)))):
         session = draw(st.integers(0, 2))
         make, earlier = kinds[session], [row["id"] for row in rows if row["session"] == str(session)]
-        row = {"id": number * 3, "arrival_ns": arrival * SECOND, "session": str(session), "ttft_ns": label + number}
+        row = {
+            "id": number - 100 * arrival,
+            "arrival_ns": arrival * SECOND,
+            "session": str(session),
+            "ttft_ns": label + number,
+        }
         row |= {"input_tokens": 50 * (number + 1), "output_tokens": 5, "group": draw(st.sampled_from("ab"))}
         row["parents"] = draw(st.lists(st.sampled_from(earlier), unique=True, max_size=2)) if earlier else []
         if make:
@@ -225,7 +230,7 @@ def test_the_command_merges_filters_and_says_what_it_left_out(cli, tmp_path):
         ({"group": "b"}, "groups are: 'a'"),
         ({"sample": "150%"}, "--sample"),
         ({"scale": "nan"}, "--scale"),
-        ({"scale": "1e9"}, "fit in memory"),
+        ({"scale": "1e9"}, "--scale: the limit"),
         ({"repeat": 0}, "--repeat"),
         ({"max_context": 5}, "shortest has 11"),
     ],

@@ -32,9 +32,9 @@ class Sharing:
 
     def __init__(self, rows: pl.DataFrame) -> None:
         self._rows, self._texts = rows, _texts(rows)
-        self._blocks = pl.concat([_blocks(rows), _as_blocks(self._texts)])
+        self.blocks = pl.concat([_blocks(rows), _as_blocks(self._texts)])
         families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
-        self.conversations = first_connected(rows.height, _continuations(self._blocks, families))[families]
+        self.conversations = first_connected(rows.height, _continuations(self.blocks, families))[families]
 
     def copies(self, chosen: Ints, keys: Ints) -> pl.Series:
         """The `added` of the chosen rows. Rows with different keys share the common prefixes and nothing else."""
@@ -44,7 +44,7 @@ class Sharing:
             return ids.zip_with(ids.is_in(common.implode()), pl.Series(mix(ids.to_numpy(), key)))
 
         added = edit_field(
-            self._rows["added"].gather(chosen),
+            self._rows["added"].rechunk().gather(chosen),
             "blocks",
             lambda blocks, row: edit_field(blocks, "id", lambda ids, message: rekey(ids, keys[row][message])),
         )
@@ -63,8 +63,8 @@ class Sharing:
 
     def _common(self) -> pl.Series:
         if not self.conversations.any():  # with nothing to compare it with, only a role can tell
-            return self._blocks.filter(pl.col("role").is_in(["system", "developer"]))["block"]
-        users = self._blocks.select("block", user=self.conversations[self._blocks["row"].to_numpy()])
+            return self.blocks.filter(pl.col("role").is_in(["system", "developer"]))["block"]
+        users = self.blocks.select("block", user=self.conversations[self.blocks["row"].to_numpy()])
         spread = users.group_by("block").agg(first=pl.min("user"), last=pl.max("user"))
         return spread.filter(pl.col("first") != pl.col("last"))["block"]
 

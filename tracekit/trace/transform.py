@@ -14,7 +14,8 @@ from tracekit.trace.nested import edit_field, edit_lists
 from tracekit.trace.sharing import Sharing
 from tracekit.units import SECOND
 
-MAX_COPIED_BYTES = 8 << 30  # in memory; about 25 million requests without text
+MAX_REQUESTS = 20_000_000  # generated or copied in one go, since they are all in memory
+_MAX_BLOCKS = 200_000_000
 
 _ARRIVAL = pl.col("arrival_ns")
 _INTERARRIVAL = (_ARRIVAL - _ARRIVAL.shift(fill_value=0)).alias("interarrival_ns")
@@ -49,6 +50,7 @@ def window(rows: pl.DataFrame, start_ns: int, stop_ns: int | None, lead_in_ns: i
 
 def cap_gaps(rows: pl.DataFrame, longest_ns: int) -> pl.DataFrame:
     """Shorten each time in which nothing arrives, and with it the think times that span it."""
+    longest_ns = max(longest_ns, 1)  # rows that arrive together go by id, which could put one before its base
     rows = rows.with_columns(arrival_ns=_INTERARRIVAL.clip(upper_bound=longest_ns).cum_sum())
     ids, arrival = rows["id"].to_numpy(), rows["arrival_ns"]
     parents = edit_lists(rows["parents"], lambda parent, _: arrival.gather(positions_of(parent.to_numpy(), ids)))
@@ -65,8 +67,7 @@ def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:
     """`factor` times the users in the same span: copies of the conversations that share only the common prefixes."""
     if factor <= 1:
         return rows if factor == 1 else sample(rows, factor, seed)
-    _check_size(rows, factor, "--scale")
-    sharing, whole = Sharing(rows), int(factor)
+    sharing, whole = _sharing(rows, factor, "--scale"), int(factor)
     extra = np.flatnonzero(_chosen(sharing.conversations, factor - whole, seed, at_least=0))
     chosen = np.r_[np.tile(np.arange(rows.height), whole - 1), extra]
     copy = np.arange(len(chosen)) // rows.height + 1
@@ -81,19 +82,21 @@ def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:
 
 def repeat(rows: pl.DataFrame, times: int) -> pl.DataFrame:
     """The trace again and again, each time with new users, so that a lap finds only common prefixes in the cache."""
-    _check_size(rows, times, "--repeat")
+    sharing = _sharing(rows, times, "--repeat")
     first, last = rows["arrival_ns"][0], rows["arrival_ns"][-1]
     lap_ns = (last - first) * rows.height // max(rows.height - 1, 1)  # with one mean gap between laps
     if last + lap_ns * (times - 1) > MAX_TIME_NS:
         raise InputError(f"--repeat: {times} laps would last more than 10 years. Ask for fewer.")
     chosen = np.tile(np.arange(rows.height), times - 1)
     lap = np.arange(len(chosen)) // rows.height + 1
-    return _with_copies(rows, Sharing(rows), chosen, lap, mix(lap, _key(rows, "repeat")), lap * lap_ns)
+    return _with_copies(rows, sharing, chosen, lap, mix(lap, _key(rows, "repeat")), lap * lap_ns)
 
 
-def _check_size(rows: pl.DataFrame, factor: float, option: str) -> None:
-    if factor > (most := max(MAX_COPIED_BYTES // rows.estimated_size(), 1)):
-        raise InputError(f"{option}: at most {most:,.0f} copies of this trace fit in memory. Cut it first.")
+def _sharing(rows: pl.DataFrame, factor: float, option: str) -> Sharing:
+    sharing = Sharing(rows)
+    if factor > (most := max(min(MAX_REQUESTS // rows.height, _MAX_BLOCKS // (sharing.blocks.height + 1)), 1)):
+        raise InputError(f"{option}: the limit for a trace of this size is {most:,}. Cut the trace first.")
+    return sharing
 
 
 def _key(rows: pl.DataFrame, purpose: str) -> int:
@@ -138,7 +141,7 @@ def _with_copies(
 def _renumbered(rows: pl.DataFrame, space: Ints) -> pl.DataFrame:
     """In arrival order, with row numbers for ids. A row refers only to rows of its own space."""
     order = np.argsort(rows["arrival_ns"].to_numpy(), kind="stable")
-    rows, space = rows[order], space[order]
+    rows, space = rows.rechunk()[order], space[order]  # picking nested rows from many chunks is ten times slower
     old = pl.DataFrame({"id": rows["id"], "space": space}).with_columns(new=pl.int_range(pl.len()))
 
     def new_ids(ids: pl.Series, row: Ints) -> pl.Series:

@@ -12,14 +12,14 @@ from tracekit.errors import InputError
 from tracekit.outputs import StrPath
 from tracekit.trace.arrivals import CONSTANT, POISSON, Stage, arrivals
 from tracekit.trace.ids import key_of
-from tracekit.trace.transform import interleave
+from tracekit.trace.transform import MAX_REQUESTS, interleave
 from tracekit.units import SECOND, Time, parse_time
 from tracekit.wire.jsonio import storable
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
 from tracekit.workloads.sessions import check_size, draw_sessions
-from tracekit.workloads.spec import MAX_REQUESTS, Group, Workload
+from tracekit.workloads.spec import Group, Workload
 
 _PILOT_REQUESTS = 100_000  # enough to know a session's mean size to about 1%
 

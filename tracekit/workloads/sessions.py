@@ -11,9 +11,10 @@ import polars as pl
 from tracekit.errors import InputError
 from tracekit.limits import MAX_TIME_NS
 from tracekit.trace.ids import Ints, key_of, mix
+from tracekit.trace.transform import MAX_REQUESTS
 from tracekit.units import parse_time
 from tracekit.workloads.distributions import counts, times
-from tracekit.workloads.spec import MAX_REQUESTS, Conversation, Group, Service
+from tracekit.workloads.spec import Conversation, Group, Service
 
 IS_FIRST = pl.col("thread").ne_missing(pl.col("thread").shift())
 IS_LAST = pl.col("thread").ne_missing(pl.col("thread").shift(-1))

@@ -6,10 +6,9 @@ from msgspec import Meta, Struct, field
 
 from tracekit.errors import InputError
 from tracekit.limits import MAX_TOKENS
+from tracekit.trace.transform import MAX_REQUESTS
 from tracekit.units import parse_time
 from tracekit.workloads.distributions import Amount, Distribution, counts, times
-
-MAX_REQUESTS = 20_000_000  # generated at once
 
 _Rate = Annotated[float, Meta(ge=0, le=1e9, description="Requests a second, later turns included.")]
 
