@@ -16,13 +16,12 @@ import numpy as np
 import polars as pl
 
 from tracekit.trace.content import Row, added_column
-from tracekit.trace.messages import MEDIA_TOKENS, MESSAGE_TOKENS, parts_of, plain_role, utf8
+from tracekit.trace.messages import MEDIA_TOKENS, MESSAGE_TOKENS, ROLES, parts_of, plain_role, utf8
 from tracekit.wire.apis import APIS
 from tracekit.wire.completions import PromptApi
 from tracekit.wire.jsonio import dumps, loads
 from tracekit.wire.reply import CHARS_PER_TOKEN
 
-_ROLES = ["system", "user", "assistant", "tool"]
 _TEXT_COLUMNS = ("tools", "options", "reply")
 _PAIR = struct.Struct("<qq")
 
@@ -72,8 +71,8 @@ class Blocker:
         messages = [message for _, added in converted for message in added]
         added = added_column(
             messages_per_row=[len(added) for _, added in converted],
-            roles=_ROLES,
-            role_of_message=np.array([_ROLES.index(message.cut.role) for message in messages], np.int8),
+            roles=ROLES,
+            role_of_message=np.array([ROLES.index(message.cut.role) for message in messages], np.int8),
             blocks_per_message=[len(message.ids) for message in messages],
             block_ids=np.fromiter(chain.from_iterable(message.ids for message in messages), np.int64),
             block_tokens=np.fromiter(chain.from_iterable(message.tokens for message in messages), np.int64),
@@ -205,7 +204,7 @@ def _back_from(last: _Message | None) -> Iterator[_Message]:
 def _cut(role: str, reply_to: int | None, message: Any, *, bare: bool = False) -> _Cut:
     """Pieces begin at 16 bytes and grow with their offset, so the prefix that two messages share is found to 3%."""
     role, sums, weights, text = plain_role(role), array("I"), array("H"), bytearray()
-    seed = 0 if bare else _ROLES.index(role) + 1
+    seed = 0 if bare else ROLES.index(role) + 1
 
     def flush() -> None:
         at = 0

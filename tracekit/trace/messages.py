@@ -13,8 +13,8 @@ MESSAGE_TOKENS = 4  # what a chat template puts around a message
 
 CountTokens = Callable[[str], float]
 
-_ROLES = {"system": "system", "developer": "system", "instructions": "system", "assistant": "assistant"}
-_ROLES |= {"tool": "tool", "function": "tool"}
+ROLES = ["system", "user", "assistant", "tool"]
+_ALIASES = {"developer": "system", "instructions": "system", "function": "tool"}
 _MEDIA = re.compile("image|audio|video|file$|document|screenshot")
 _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
 _DEEPEST = 32
@@ -46,7 +46,7 @@ NO_REPLY = Gist("assistant", 0, 0, (), 0)
 
 
 def plain_role(role: str) -> str:
-    return _ROLES.get(role, "user")
+    return role if role in ROLES else _ALIASES.get(role, "user")
 
 
 def utf8(text: str) -> bytes:

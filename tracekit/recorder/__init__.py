@@ -1,0 +1,1 @@
+"""The recording proxy, and the process that turns what it saw into a journal."""

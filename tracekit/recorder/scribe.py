@@ -1,0 +1,123 @@
+"""The process that decodes, links and journals what the proxy captured, so that none of this delays the traffic.
+
+It reads captures from standard input until that closes, which it does however the proxy ends, and writes a `Tally`
+to standard output whenever there is news.
+"""
+
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from tracekit.trace.blocks import Blocker
+from tracekit.trace.capture import Capture, to_exchange
+from tracekit.trace.ids import key_of
+from tracekit.trace.journal import JournalWriter
+from tracekit.trace.link import Linker
+from tracekit.units import SECOND
+
+_REMEMBERED_BYTES = 100 << 20
+_REMEMBERED_NS = 3600 * SECOND
+_REMEMBERED_PIECES = 250_000
+
+
+class Settings(msgspec.Struct, frozen=True):
+    journal: str
+    text: bool = True
+    sample: float = 1.0
+    max_requests: int | None = None
+    session_header: str | None = None
+
+
+class Tally(msgspec.Struct):
+    recorded: int = 0
+    lost: int = 0
+    problem: str = ""
+
+
+Message = tuple[Capture | None, int | None]
+"""A capture; or the process to end if the proxy dies, negative for a group and 0 for none."""
+
+
+def framed(message: Message) -> list[bytes]:
+    data = msgspec.msgpack.encode(message)
+    return [len(data).to_bytes(4), data]
+
+
+class Scribe:
+    def __init__(self, settings: Settings, journal: JournalWriter) -> None:
+        self.tally, self._settings, self._journal = Tally(), settings, journal
+        self._key = secrets.token_bytes(32)
+        self._blocker = Blocker(self._key, pieces=_REMEMBERED_PIECES)
+        self._linker = Linker(most_bytes=_REMEMBERED_BYTES, horizon_ns=_REMEMBERED_NS, on_forget=self._blocker.forget)
+
+    def take(self, capture: Capture) -> None:
+        if self.tally.recorded == self._settings.max_requests:
+            return
+        try:
+            self._record(capture)
+            return
+        except OSError as error:
+            reason = f"{self._settings.journal} could not be written: {error.strerror}"
+        except Exception as error:  # one odd request must not end the recording, and its text must not be shown
+            reason = str(error) if type(error) is ValueError else f"it could not be read ({type(error).__name__})"
+        self._linker.forget(capture.number)
+        self._blocker.forget(capture.number)
+        self.tally.lost += 1
+        self.tally.problem = f"A request passed through unrecorded: {reason}."
+
+    def _record(self, capture: Capture) -> None:
+        if (exchange := to_exchange(capture, self._settings.session_header)) is None:
+            return
+        row = self._linker.add(exchange, capture.number)
+        if self._settings.sample < 1 and self._keyed(row["session"]) % 10**9 >= self._settings.sample * 10**9:
+            return
+        if not self._settings.text:
+            names = {name: row[name] and str(self._keyed(row[name])) for name in ("session", "model")}
+            row = self._blocker.convert_row(row) | names
+        self._journal.append(row)
+        self.tally.recorded += 1
+
+    def _keyed(self, name: str) -> int:
+        return key_of(self._key + name.encode())
+
+
+def _messages(stream: BufferedReader) -> Iterator[Message]:
+    decoder = msgspec.msgpack.Decoder(Message)
+    while (size := int.from_bytes(stream.read(4))) and len(data := stream.read(size)) == size:
+        yield decoder.decode(data)
+
+
+def _tell(tally: Tally) -> None:
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
+
+
+def main(settings: Settings) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.SIG_IGN)
+    os.nice(5)
+    command = 0
+    with closing(JournalWriter(Path(settings.journal))) as journal:
+        scribe = Scribe(settings, journal)
+        _tell(scribe.tally)
+        for capture, process in _messages(cast(BufferedReader, sys.stdin.buffer)):
+            if capture:
+                scribe.take(capture)
+                _tell(scribe.tally)
+            else:
+                command = process or 0
+    if command:
+        with suppress(OSError):
+            os.kill(command, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Settings))

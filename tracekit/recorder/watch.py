@@ -1,0 +1,102 @@
+"""Watches a recording until it should end: runs the user's program, and shows the count and any trouble."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tracekit.errors import InputError
+from tracekit.recorder.recording import Recording
+from tracekit.terminal import notice
+from tracekit.units import SECOND
+
+_TICK_S = 0.05
+_PLAIN_LINE_EVERY_S = 5
+_GRACE_S = 3
+
+
+def watch(recording: Recording, url: str, command: Sequence[str], duration_ns: int | None, most: int | None) -> int:
+    """Returns the program's exit status, or 0 if there is none or the recording ended first."""
+    deadline = time.monotonic() + (duration_ns / SECOND if duration_ns else float("inf"))
+    with _running(command, url, recording) as program, _Progress(recording, in_place=not command) as progress:
+        while time.monotonic() < deadline and recording.tally.recorded != most:
+            if program and (status := program.poll()) is not None:
+                return status
+            progress.tick()
+        recording.proxy.recording = False
+        if recording.proxy.in_flight:
+            progress.say(f"Waiting for {recording.proxy.in_flight:,} requests in flight. Ctrl-C cuts them short.")
+        while recording.proxy.in_flight:
+            progress.tick()
+    return 0
+
+
+@contextmanager
+def _running(command: Sequence[str], url: str, recording: Recording) -> Iterator[subprocess.Popen[bytes] | None]:
+    if not command:
+        yield None
+        return
+    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+    env = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, "no_proxy": direct, "NO_PROXY": direct}
+    # In a group of its own, all that it starts can be ended with it; but it could not read from a terminal.
+    apart = not any(map(os.isatty, (0, 1, 2)))
+    try:
+        program = subprocess.Popen(command, env=os.environ | env, process_group=0 if apart else None)
+    except OSError as error:
+        raise InputError(f"{command[0]} cannot be run: {error.strerror}. Check the command after --.") from None
+    target = -program.pid if apart else program.pid
+    try:
+        recording.guard(target)
+        yield program
+    finally:
+        try:
+            if program.poll() is None:
+                os.kill(target, signal.SIGTERM)
+                with suppress(subprocess.TimeoutExpired):
+                    program.wait(_GRACE_S)
+        finally:
+            if program.poll() is None:
+                os.kill(target, signal.SIGKILL)
+                program.wait()
+            recording.guard(0)
+
+
+class _Progress:
+    def __init__(self, recording: Recording, *, in_place: bool) -> None:
+        self._recording, self._in_place = recording, in_place and sys.stderr.isatty()
+        self._line, self._shown_at, self._said = "", 0.0, {""}
+
+    def __enter__(self) -> "_Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def tick(self) -> None:
+        time.sleep(_TICK_S)
+        recording, tally = self._recording, self._recording.tally
+        stopped = "" if recording.is_writing else "The writing process died. Traffic still passes, unrecorded."
+        behind = "The writing process is behind, so some requests pass unrecorded." if recording.dropped else ""
+        for problem in {tally.problem, recording.proxy.problem, stopped or behind} - self._said:
+            self._said.add(problem)
+            self.say(problem)
+        lost = f", {count:,} not recorded" if (count := tally.lost + recording.dropped) else ""
+        line = f"{tally.recorded:,} recorded, {recording.proxy.in_flight:,} in flight{lost}"
+        if line != self._line and self._in_place:
+            self._draw(line)
+        elif line != self._line and tally.recorded and time.monotonic() - self._shown_at > _PLAIN_LINE_EVERY_S:
+            self._line, self._shown_at = line, time.monotonic()
+            self.say(line)
+
+    def say(self, message: str) -> None:
+        self._draw("")
+        with suppress(OSError):  # a log on a full disk must not stop the traffic
+            notice(message)
+
+    def _draw(self, line: str) -> None:
+        if self._in_place:
+            print(f"\r{'':{len(self._line)}}\r{line}", end="", file=sys.stderr, flush=True)
+            self._line = line
