@@ -48,12 +48,13 @@ def trimmed(values: pl.Series) -> pl.Series:
     return values.to_frame().select(pl.when(~text.is_in(_NO_VALUE)).then(text)).to_series()
 
 
-def statuses(values: pl.Series) -> pl.Series:
-    """A trace's statuses from words or HTTP codes. Null for any other."""
-    known = {
-        value: next((name for name, words in _STATUSES.items() if re.fullmatch(rf"({words})(\.0)?", value, re.I)), None)
-        for value in values.drop_nulls().unique()
-    }
+def status_of(value: str) -> str | None:
+    """A trace's status from a word or an HTTP code."""
+    return next((name for name, words in _STATUSES.items() if re.fullmatch(rf"({words})(\.0)?", value, re.I)), None)
+
+
+def translated(values: pl.Series, translate: Callable[[str], str | None]) -> pl.Series:
+    known = {value: translate(value) for value in values.drop_nulls().unique()}
     return values.replace_strict(known, default=None, return_dtype=pl.String)
 
 

@@ -27,6 +27,7 @@ USUAL_NAMES = {
     "id": "request_id id",
     "parent": "parent",
     "group": "group tenant",
+    "api": "api",
     "model": "model model_name",
     "status": "status status_code http_status",
     "duration": "duration_ns duration_ms duration_s latency_ms latency_s",
@@ -40,6 +41,7 @@ USUAL_NAMES = {
     "messages": "messages",
     "reply": "reply response response_body",
 }
+_LEAST = [USUAL_NAMES["arrival"].split(), [*USUAL_NAMES["input_tokens"].split(), "body", "request_body", "messages"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Layout:
     adjust: Callable[[pl.DataFrame], pl.DataFrame] = lambda rows: rows
 
     def recognises(self, source: Source) -> bool:
-        return any(all(map(header.find, self.required.values())) for header in headers(source))
+        needs = [[name] for name in self.required.values()] or _LEAST
+        return any(all(any(map(header.find, names)) for names in needs) for header in headers(source))
 
     def read(self, source: Source) -> pl.DataFrame:
         header, columns = self._header(source)
@@ -104,7 +107,7 @@ class Layout:
             for field, parser in parsed.items():
                 parser.add(batch[field], batch["at"])
             if "status" in columns:
-                batch = batch.with_columns(cells.statuses(batch["status"]))
+                batch = batch.with_columns(cells.translated(batch["status"], cells.status_of))
             rest.append(batch.drop(*parsed))
         if not rest:
             raise source.error("has no requests.")

@@ -4,7 +4,23 @@ from typing import Protocol
 
 import polars as pl
 
-from tracekit.formats import azure, bailian, burstgpt, dynamo, log, mooncake, vidur, weka
+from tracekit.formats import (
+    azure,
+    bailian,
+    batch,
+    burstgpt,
+    conversations,
+    dynamo,
+    har,
+    journal,
+    jsonl,
+    litellm,
+    log,
+    mooncake,
+    otel,
+    vidur,
+    weka,
+)
 from tracekit.formats.source import Source
 
 
@@ -17,6 +33,10 @@ class Reader(Protocol):
 
 # The first to recognise a file reads it, so each stands before those that ask for less.
 READERS: dict[str, Reader] = {
+    "journal": journal,
+    "jsonl": jsonl,
+    "har": har,
+    "otel": otel,
     "weka": weka,
     "dynamo": dynamo.LAYOUT,
     "bailian": bailian.LAYOUT,
@@ -24,6 +44,9 @@ READERS: dict[str, Reader] = {
     "azure": azure.LAYOUT,
     "vidur": vidur.LAYOUT,
     "burstgpt": burstgpt.LAYOUT,
+    "litellm": litellm.LAYOUT,
+    "conversations": conversations,
+    "batch": batch,
     "log": log.ANY_LOG,
 }
 
@@ -31,8 +54,5 @@ READERS: dict[str, Reader] = {
 def format_of(source: Source) -> str:
     """Naming a column says that the file is a table."""
     tables_only = bool(source.options.columns)
-    return next(
-        name
-        for name, reader in READERS.items()
-        if (isinstance(reader, log.Layout) or not tables_only) and reader.recognises(source)
-    )
+    readers = {name: reader for name, reader in READERS.items() if isinstance(reader, log.Layout) or not tables_only}
+    return next((name for name, reader in readers.items() if reader.recognises(source)), "log")

@@ -1,11 +1,20 @@
 """What every format's requests go through to become a trace's rows: cleaning, ordering, linking and content."""
 
+from dataclasses import replace
+
 import polars as pl
 
+from tracekit.formats.cells import translated
+from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_body, api_of_url, linked, parsed, with_reply
 from tracekit.formats.hash_ids import with_blocks
 from tracekit.formats.sessions import with_parents
 from tracekit.formats.source import Source
+from tracekit.trace.content import Row
+from tracekit.trace.link import Exchange
 from tracekit.trace.validate import DTYPES
+from tracekit.wire.apis import APIS
+
+_AS_LOGGED = ("ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "tokens_source", "group", "session")
 
 
 def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.DataFrame:
@@ -13,7 +22,22 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
 
     Times stay on the file's own clock.
     """
-    rows = in_order(source, _cleaned(source, rows))
+    if "request_id" in rows.columns:
+        is_first = pl.struct("request_id", "arrival_ns").is_first_distinct() | pl.col("request_id").is_null()
+        rows = _kept(source, rows, is_first, "repeated rows, left out")
+    if "api" in rows.columns:
+        apis = translated(rows["api"], _api_named)
+        if apis.count():  # otherwise the column is about something else
+            rows = _kept(source, rows, pl.col("api").is_null() | apis.is_not_null(), NOT_LLM_CALLS)
+        rows = rows.with_columns(translated(rows["api"], _api_named))
+    rows = _in_order(source, rows)
+    texts = [pl.col(name).str.contains(r'^\s*\[?\s*\{\s*"') for name in ("body", "messages") if name in rows.columns]
+    if texts and rows.select(pl.any_horizontal(texts).any()).item():
+        return linked(source, [call for row in rows.iter_rows(named=True) if (call := _exchange(source, row))])
+    if "input_tokens" not in rows.columns or not rows["input_tokens"].count():
+        raise source.error("has neither prompts nor their lengths. Give --column input_tokens=NAME.")
+    if rows["input_tokens"].has_nulls():
+        rows = _kept(source, rows, pl.col("input_tokens").is_not_null(), "rows with no prompt length, left out")
     if {"session", "parent", "hash_ids"} & set(rows.columns):
         absent = [name for name in ("session", "status", "duration_ns") if name not in rows.columns]
         rows = rows.with_columns(pl.lit(None, DTYPES[name]).alias(name) for name in absent)
@@ -24,7 +48,7 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
     return rows.select(name for name in DTYPES if name in rows.columns)
 
 
-def in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
+def _in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
     arrival = pl.col("arrival_ns")
     if rows.is_empty():
         raise source.error("has no requests.")
@@ -36,13 +60,41 @@ def in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
     return rows.sort(arrival, maintain_order=True)
 
 
-def _cleaned(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
-    if "request_id" in rows.columns:
-        is_first = pl.struct("request_id", "arrival_ns").is_first_distinct() | pl.col("request_id").is_null()
-        rows = _kept(source, rows, is_first, "repeated rows, left out")
-    if rows["input_tokens"].has_nulls():
-        rows = _kept(source, rows, pl.col("input_tokens").is_not_null(), "rows with no prompt length, left out")
-    return rows
+def _api_named(name: str) -> str | None:
+    """From our name, a route, or LiteLLM's name for the call."""
+    calls = {"completion": "chat", "text_completion": "completions", "nthropic_messages": "messages"}
+    bare = name.lower().removeprefix("a")
+    return bare if bare in APIS else calls.get(bare) or api_of_url(name)
+
+
+def _exchange(source: Source, row: Row) -> Exchange | None:
+    body, messages = parsed(row.get("body")), parsed(row.get("messages"))
+    body = body.get("body", body) if isinstance(body, dict) else None  # some log the whole HTTP request
+    if not (isinstance(body, dict) and any(api.messages_field in body for api in APIS.values())):
+        body = {"messages": messages} if messages and isinstance(messages, list) else {}
+    if row.get("model"):
+        body.setdefault("model", row["model"])
+    if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else "chat")):
+        source.count(NOT_LLM_CALLS)
+        return None
+    known = {name: row[name] for name in _AS_LOGGED if name in row}
+    call = Exchange(
+        api=api,
+        body=body,
+        start_ns=row["arrival_ns"],
+        end_ns=None if row.get("duration_ns") is None else row["arrival_ns"] + row["duration_ns"],
+        status=row.get("status"),
+        **known,
+    )
+    if not (text := row.get("reply")):
+        return call
+    reply = parsed(text)
+    reply = [reply] if isinstance(reply, dict) and "role" in reply and "usage" not in reply else reply
+    if isinstance(reply, list):
+        return replace(call, reply=reply)
+    if isinstance(reply, dict) or text.lstrip().startswith(("data:", "event:")):
+        return with_reply(call, text.encode())
+    return replace(call, reply=[APIS[api].message("assistant", text)])
 
 
 def _kept(source: Source, rows: pl.DataFrame, wanted: pl.Expr, others: str) -> pl.DataFrame:

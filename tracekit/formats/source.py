@@ -8,18 +8,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Annotated, Any, TextIO
 
 import msgspec
+import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tracekit.errors import InputError
-from tracekit.limits import MAX_BODY_BYTES, MAX_DECOMPRESSED_BYTES
+from tracekit.limits import MAX_BODY_BYTES, MAX_DECOMPRESSED_BYTES, MAX_TIME_NS, MAX_TOKENS
+from tracekit.units import SECOND
 from tracekit.wire.jsonio import Json, loads
 
-T = TypeVar("T")
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is held whole, unlike lines
 _PIECE_CHARS = 8 << 20
@@ -35,6 +38,7 @@ class Options:
     block_size: int | None = None
     think_ns: int = 0
     output_tokens: int = 0
+    seed: int = 0
 
 
 class Source:
@@ -47,7 +51,7 @@ class Source:
         with self._reading():
             with path.open("rb") as file:
                 magic = file.read(4)
-            self._codec = next((codec for opening, codec in _CODECS.items() if magic.startswith(opening)), None)
+            self._codec = codec_of(magic)
             with pa.input_stream(path, self._codec) as stream:
                 self._head = stream.read(4096)
         self.is_parquet = magic == b"PAR1"
@@ -56,6 +60,7 @@ class Source:
         self.is_json = bool(re.match(r"\{|\[\s*[{\[\]]", opening))
         self.unit = "row"  # what the numbers that name places in this file count
         self.has_times = True
+        self.zero_ns: int | None = None  # where time begins, if not at the first request
 
     def error(self, what: str, at: int | None = None) -> InputError:
         return InputError(f"{self.path} {what}" if at is None else f"{self.path}: {self.unit} {at} {what}")
@@ -64,7 +69,8 @@ class Source:
         if number:
             self.counts[what] += int(number)
 
-    def convert(self, value: Any, kind: type[T], at: int) -> T:
+    def convert(self, value: Any, kind: Any, at: int) -> Any:
+        """The value as a msgspec type, or an error that names the place and the field."""
         try:
             return msgspec.convert(value, kind, strict=False)
         except (ValueError, OverflowError) as error:
@@ -85,7 +91,13 @@ class Source:
                 yield piece + rest
 
     def records(self) -> Iterator[tuple[int, Json]]:
-        """The objects of JSON Lines or of a JSON document, each with its number."""
+        """The objects of JSON Lines, of a JSON document or of Parquet, each with its number."""
+        if self.is_parquet:
+            with pq.ParquetFile(self.path) as file:
+                yield from enumerate(
+                    (row for batch in file.iter_batches(256) for row in pl.DataFrame(batch).to_dicts()), 1
+                )
+            return
         for at, record in self._lines() if self._document is None else enumerate(self._document, 1):
             if not isinstance(record, dict):
                 raise self.error("is not a JSON object.", at)
@@ -94,7 +106,7 @@ class Source:
     @cached_property
     def first(self) -> Json:
         """The first record, which tells the format. Empty where there is none."""
-        return next((record for _, record in self.records()), {}) if self.is_json else {}
+        return next((record for _, record in self.records()), {}) if self.is_json or self.is_parquet else {}
 
     @cached_property
     def _document(self) -> list[Any] | None:
@@ -144,9 +156,13 @@ class Source:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def codec_of(data: bytes) -> str | None:
+    return next((codec for opening, codec in _CODECS.items() if data.startswith(opening)), None)
+
+
 def _is_json_lines(opening: str) -> bool:
     """Whether an object fills the first line. A lone line with a list under `data` is a document all the same."""
-    first, *rest = islice(opening.lstrip().split("\n", 1), 2)
+    first, *rest = opening.lstrip().split("\n", 1)
     try:
         record = loads(first)
     except ValueError:

@@ -127,9 +127,9 @@ def _parquet_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.Dat
 
 
 def _parquet_column(stored: pl.DataFrame, path: Key) -> pl.Series:
-    values = stored[path[0]]
+    values: pl.Series = stored[path[0]]
     for name in path[1:]:
         values = values.struct[name]
     if values.dtype.is_nested():
-        return pl.DataFrame({"v": values}).select(pl.struct("v").struct.json_encode().str.slice(5).str.head(-1))["v"]
+        return pl.Series(list(map(_text, values.to_list())), dtype=pl.String)
     return values if values.dtype in (pl.Datetime, pl.Duration) else values.cast(pl.String)

@@ -14,9 +14,8 @@ from tracekit.units import MS, format_time
 _ARRIVAL = pl.col("arrival_ns")
 
 
-def from_zero(frames: Sequence[pl.DataFrame], names: str) -> list[pl.DataFrame]:
+def from_zero(frames: Sequence[pl.DataFrame], starts: Sequence[int], names: str) -> list[pl.DataFrame]:
     """Files with dates share one zero, and files that count from a start of their own share another."""
-    starts = [rows["arrival_ns"][0] for rows in frames]
     zeros = [min(other for other in starts if (other > MAX_TIME_NS) == (start > MAX_TIME_NS)) for start in starts]
     if (span := max(rows["arrival_ns"][-1] - zero for rows, zero in zip(frames, zeros, strict=True))) > MAX_TIME_NS:
         raise InputError(f"{names}: the times span {format_time(span)}. Check --time-unit, and look for a stray date.")

@@ -6,29 +6,27 @@ import msgspec
 import polars as pl
 
 from tracekit.formats.hash_ids import with_blocks
-from tracekit.formats.source import Source
+from tracekit.formats.source import Seconds, Source, Tokens
 from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
 from tracekit.trace.validate import DTYPES
 from tracekit.units import MS, SECOND
 from tracekit.wire.jsonio import Json, storable
 
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _COLUMNS = ("id", "arrival_ns", "group", "parents", "think_ns", "model", "input_tokens", "output_tokens", "duration_ns")
 
 
 class _Request(msgspec.Struct):
-    t: _Seconds
-    input_tokens: _Tokens = msgspec.field(name="in")
-    out: _Tokens | None = None
+    t: Seconds
+    input_tokens: Tokens = msgspec.field(name="in")
+    out: Tokens | None = None
     model: str | None = None
     hash_ids: list[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]] = []
-    api_time: _Seconds | None = None
-    think_time: _Seconds | None = None
+    api_time: Seconds | None = None
+    think_time: Seconds | None = None
 
 
 class _SubAgent(msgspec.Struct):
-    t: _Seconds  # its end, although the format's own description says otherwise
+    t: Seconds  # its end, although the format's own description says otherwise
     requests: list[dict[str, Any]]
     duration_ms: Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / MS)] | None = None
     subagent_type: str | None = None

@@ -38,7 +38,7 @@ class Imported:
     sessions: int
     duration_s: float
     input_tokens: int
-    output_tokens: int
+    output_tokens: int | None
     counts: dict[str, int]  # rows that were mended, left out or are worth knowing of, by kind
     notes: list[str]
 
@@ -50,7 +50,7 @@ class Imported:
         lines = [
             f"Wrote {self.path} from {', '.join(self.formats)}: {self.requests:,} requests"
             f" in {self.sessions:,} sessions over {format_time(self.duration_s * SECOND)} ({rate})",
-            f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens",
+            f"{self.input_tokens:,} input and {'unknown' if self.output_tokens is None else f'{self.output_tokens:,}'} output tokens",
             *(f"{what}: {number:,}" for what, number in self.counts.items()),
             *self.notes,
         ]
@@ -91,10 +91,10 @@ def import_trace(
         if not valid:
             raise InputError(message)
     think_ns = parse_time(think_time, "--think-time", zero_ok=True)
-    options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens)
+    options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens, seed)
     rng, counts = np.random.default_rng(seed), Counter[str]()
     with claim_trace(output, force=force, inputs=paths) as path:
-        formats, frames, notes, untimed = [], [], [], []
+        formats, frames, starts, notes, untimed = [], [], [], [], []
         for file in paths:
             source = Source(file, options)
             with _reading(source):
@@ -105,11 +105,12 @@ def import_trace(
                 effect = "requests were spread over each" if spread else "requests replay in bursts unless you --spread"
                 source.notes.append(f"timestamps move in ticks of {format_time(tick_ns)}: {effect}")
             frames.append(rows)
+            starts.append(rows["arrival_ns"][0] if source.zero_ns is None else source.zero_ns)
             counts += source.counts
             notes += source.notes
             untimed.append(not source.has_times)
         names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and the other files"
-        frames = timing.from_zero(frames, names)
+        frames = timing.from_zero(frames, starts, names)
         if rate is None and any(untimed):
             if not all(untimed):
                 raise InputError(
@@ -162,11 +163,12 @@ def _summary(rows: pl.DataFrame, path: Path, formats: list[str], counts: Counter
         return int(rows.lazy().select(values.cast(pl.Int64).sum()).collect(engine="streaming").item()) if found else 0
 
     status, session = pl.col("status"), pl.col("session")
+    with_output = total(pl.col("output_tokens").is_not_null())
     counts += {
         "failed or cancelled requests, kept and replayed": total(status.is_in(["failed", "cancelled"])),
         "rejected or retried requests, kept and not replayed": total(status.is_in(NOT_REPLAYED)),
         "requests whose token counts are estimates": total(pl.col("tokens_source") == "estimate"),
-        "requests with no output length": rows.height - total(pl.col("output_tokens").is_not_null()),
+        "requests with no output length": rows.height - with_output,
     }
     return Imported(
         path,
@@ -175,7 +177,7 @@ def _summary(rows: pl.DataFrame, path: Path, formats: list[str], counts: Counter
         sessions=rows.height - total(session.is_not_null() & ~session.is_first_distinct()),
         duration_s=rows.select(pl.max("arrival_ns")).item() / SECOND,
         input_tokens=total(pl.col("input_tokens")),
-        output_tokens=total(pl.col("output_tokens")),
+        output_tokens=total(pl.col("output_tokens")) if with_output else None,
         counts=dict(counts),
         notes=list(dict.fromkeys(notes)),
     )

@@ -1,0 +1,141 @@
+"""Chat data sets: ShareGPT, `messages` lists, and MT-Bench's user turns. Each reply in them was one request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, groupby
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tracekit.formats.exchanges import parsed
+from tracekit.formats.log import ANY_LOG
+from tracekit.formats.source import Source
+from tracekit.limits import MAX_TIME_NS
+from tracekit.trace.assemble import assemble, frame_of
+from tracekit.trace.filler import seeded_words
+from tracekit.trace.link import Exchange, Linker
+from tracekit.trace.messages import gist_of, tokens_by_length
+from tracekit.units import MS
+from tracekit.wire.jsonio import Json, dumps
+from tracekit.wire.reply import string
+
+_LISTS = ("conversations", "conversation", "messages", "turns")
+_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
+)
+_REPLY_NS, _TOKEN_NS = 200 * MS, 20 * MS  # a nominal server, which places later turns for open mode
+
+
+def recognises(source: Source) -> bool:
+    name = next((name for name in _LISTS if isinstance(source.first.get(name), list)), None)
+    if name != "messages":
+        return name is not None
+    # A list of messages can also be one request: a body as it was sent, or a row of a log.
+    ends_in_reply = any(isinstance(last, dict) and last.get("role") == "assistant" for last in source.first[name][-1:])
+    return ends_in_reply or not ("model" in source.first or ANY_LOG.recognises(source))
+
+
+def read(source: Source) -> pl.DataFrame:
+    source.has_times = False
+    rows = frame_of(_rows(source))
+    if rows.is_empty():
+        raise source.error("has no conversations with a prompt in them.")
+    return assemble(rows).with_columns(duration_ns=None)
+
+
+def _rows(source: Source) -> Iterator[Json]:
+    rng, ids, names = np.random.default_rng(source.options.seed), count(), Counter[str]()
+    for number, (at, record) in enumerate(source.records()):
+        name = str(record.get("id", record.get("question_id", number)))
+        names[name] += 1
+        session = name if names[name] == 1 else f"{name}~{names[name]}"
+        linker, start_ns = Linker(), 0
+        prompt: list[Json] = []
+        model, tools = string(record.get("model")), _tools(record.get("tools"))
+        options = {"model": model, "tools": tools}
+        turns = list(_turns(_messages(source, record, at)))
+        if len(turns) > 1 and not turns[-1][1]:
+            turns.pop()
+            source.count("last messages that got no reply, left out")
+        source.count("empty conversations, left out", not turns)
+        for asked, reply in turns:
+            if prompt and asked[0]["role"] != "tool":
+                start_ns += round(rng.exponential(source.options.think_ns))
+            prompt += asked
+            stands_in = any(isinstance(message, _StandIn) for message in reply)
+            estimate = sum(gist_of("assistant", message, tokens_by_length).tokens for message in reply)
+            tokens = source.options.output_tokens if stands_in or not reply else round(estimate)
+            end_ns = start_ns + _REPLY_NS + tokens * _TOKEN_NS
+            if end_ns > MAX_TIME_NS:
+                raise source.error("would last over 10 years. Lower --think-time.", at)
+            call = Exchange(
+                body={"messages": list(prompt), **{name: value for name, value in options.items() if value}},
+                reply=reply,
+                start_ns=start_ns,
+                end_ns=end_ns,
+                status=None,
+                output_tokens=max(tokens, 1),
+                session=session,
+                group=string(record.get("category")) or None,
+            )
+            yield linker.add(call, next(ids))
+            prompt, start_ns = prompt + reply, end_ns
+
+
+class _StandIn(dict[str, Any]):
+    """A reply that the source lacks. Live history puts the server's own in its place."""
+
+
+def _turns(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
+    """What was asked and what was answered, in pairs. A greeting before any question is part of the first prompt."""
+    asked: list[Json] = []
+    for is_reply, run in groupby(messages, lambda message: message["role"] == "assistant"):
+        if is_reply and any(message["role"] != "system" for message in asked):
+            yield asked, list(run)
+            asked = []
+        else:
+            asked += run
+    if any(message["role"] not in ("system", "assistant") for message in asked):
+        yield asked, []
+
+
+def _messages(source: Source, record: Json, at: int) -> list[Json]:
+    listed = next((record[name] for name in _LISTS if isinstance(record.get(name), list)), None)
+    if listed is None:
+        raise source.error(f"has no list of messages under any of {', '.join(_LISTS)}.", at)
+    messages: list[Json] = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+    call_id = None
+    for item in listed:
+        if isinstance(item, str):
+            words = "".join(seeded_words(f"{at} {len(messages)}", source.options.output_tokens))
+            messages += {"role": "user", "content": item}, _StandIn(role="assistant", content=words.strip())
+            source.count("replies not in the file, given --output-tokens")
+        elif isinstance(item, dict) and isinstance(item.get("role"), str):
+            messages.append(item)
+        elif not isinstance(item, dict) or not isinstance(item.get("from"), str):
+            raise source.error('has a message with neither "role" nor "from".', at)
+        elif item["from"] == "function_call" and isinstance(call := parsed(item.get("value")), dict):
+            call_id, arguments = f"call_{len(messages)}", call.get("arguments", {})
+            function = {"name": call.get("name"), "arguments": string(arguments) or dumps(arguments).decode()}
+            calls = [{"id": call_id, "type": "function", "function": function}]
+            messages.append({"role": "assistant", "content": None, "tool_calls": calls})
+        else:
+            speaker = item["from"].lower()
+            role = "assistant" if speaker == "function_call" else _ROLES.get(speaker, speaker)
+            message = {"role": role if role in ("system", "assistant") else "user", "content": item.get("value") or ""}
+            # Servers refuse a tool's result without its call.
+            messages.append(
+                message | {"role": "tool", "tool_call_id": call_id} if role == "tool" and call_id else message
+            )
+            call_id = None
+    return messages
+
+
+def _tools(tools: Any) -> list[Any]:
+    """ShareGPT keeps them in a string, and without the wrapper that the API wants."""
+    listed = parsed(tools)
+    return [
+        {"type": "function", "function": tool} if isinstance(tool, dict) and "function" not in tool else tool
+        for tool in (listed if isinstance(listed, list) else ())
+    ]
