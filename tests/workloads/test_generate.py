@@ -41,6 +41,11 @@ def test_the_default_is_short():
     assert rows["arrival_ns"].max() < 20 * SECOND
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_even_a_short_trace_has_the_rate_asked_for(seed):
+    assert generate(rate=10, duration="15s", seed=seed)[0].height == pytest.approx(150, rel=0.05)
+
+
 def test_long_context_sessions_grow_to_the_limit():
     context = pl.col("input_tokens") + pl.col("output_tokens")
     longest = generate("long-context")[0].group_by("session").agg(context.max())["input_tokens"]

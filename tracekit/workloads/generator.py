@@ -18,16 +18,18 @@ from tracekit.wire.jsonio import storable
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
-from tracekit.workloads.sessions import check_size, draw_sessions
+from tracekit.workloads.sessions import Sessions, check_size, draw_sessions
 from tracekit.workloads.spec import Group, Workload
 
 _PILOT_REQUESTS = 100_000  # enough to know a session's mean size to about 1%
+_MOST_DRAWS = 16
 
 
 class _Plan(NamedTuple):
     group: Group
     key: int
     stages: list[Stage]  # in sessions a second
+    session_size: float  # its mean number of requests
     session_ns: int  # hardly any session lasts longer
 
     @property
@@ -81,8 +83,8 @@ def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:
     ]
     total = sum(plan.sessions for plan in plans)
     if not spec.sessions:
-        check_size(sum(stage.expected for stages in profiles for stage in stages))
-        frames = [_under_way(spec, plan, length_ns) for plan in plans]
+        check_size(sum(plan.sessions * plan.session_size for plan in plans))
+        drawn = [_under_way(spec, plan, length_ns) for plan in plans]
     else:
         wanted = spec.sessions
         if spec.duration is None:
@@ -92,8 +94,9 @@ def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:
             plans = [plan.stretched(min(wanted / total, 1), 1) for plan in plans]
         edges = np.cumsum([0, *(plan.sessions for plan in plans)])
         shares = np.diff(np.rint(edges / edges[-1] * wanted)).astype(int)
-        frames = [_rows(spec, plan, share, 0, None) for plan, share in zip(plans, shares, strict=True)]
-    rows = interleave(frames)
+        check_size(sum(shares * [plan.session_size for plan in plans]))
+        drawn = [_started(spec, plan, share) for plan, share in zip(plans, shares, strict=True)]
+    rows = interleave([rows_of(plan.group, sessions, plan.key) for plan, sessions in zip(plans, drawn, strict=True)])
     if rows.is_empty():
         raise InputError("no request falls within the duration at that rate. Raise --rate or --duration.")
     if spec.stages or any(group.stages for group in spec.groups):
@@ -137,26 +140,32 @@ def _plan(spec: Workload, group: Group, stages: list[Stage], key: int) -> _Plan:
     count = int(np.clip(_PILOT_REQUESTS / size, 8, 10_000))
     steps = draw_sessions(group, spec.service, count, rng, key).steps
     session_ns = int(np.quantile(steps.group_by("session").agg(pl.max("offset_ns"))["offset_ns"], 0.995))
-    return _Plan(group, key, stages, session_ns).stretched(1, count / steps.height)
+    return _Plan(group, key, stages, steps.height / count, session_ns).stretched(1, count / steps.height)
 
 
-def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> pl.DataFrame:
+def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> Sessions:
     """A slice of traffic that began earlier, so that the rate holds from the first second to the last."""
+    wanted, rate = plan.sessions * plan.session_size, plan.stages[0].rate
     if plan.session_ns:
-        rate = plan.stages[0].rate
         plan = plan._replace(stages=[Stage(plan.session_ns, rate, rate), *plan.stages])
-    check_size(plan.sessions)
-    return _rows(spec, plan, round(plan.sessions), plan.session_ns, round(length_ns))
-
-
-def _rows(spec: Workload, plan: _Plan, count: int, start_ns: int, length_ns: int | None) -> pl.DataFrame:
-    group, rng = plan.group, np.random.default_rng([plan.key % 2**63, 1])
-    drawn = draw_sessions(group, spec.service, count, rng, plan.key)
-    burstiness = group.burstiness or (CONSTANT if group.arrivals == "constant" else POISSON)
-    starts = arrivals(rng, count, plan.stages, burstiness) - start_ns
-    steps = drawn.steps.with_columns(arrival_ns=pl.col("offset_ns") + starts[drawn.steps["session"].to_numpy()])
-    if length_ns is not None:
+    check_size(work := plan.sessions * plan.session_size)
+    slices = []
+    # A few sessions can hold far more or fewer requests than the rate asks for, so a small trace is drawn again.
+    for attempt in range(int(np.clip(_PILOT_REQUESTS / (work + 1), 1, _MOST_DRAWS))):
+        steps, prefixes = _started(spec, plan, round(plan.sessions), attempt)
         # A session that is under way at 0 has only its remaining turns, and no history that a cache would lack.
-        steps = steps.filter(pl.col("arrival_ns").is_between(0, length_ns, closed="left"))
+        steps = steps.with_columns(pl.col("arrival_ns") - plan.session_ns)
+        steps = steps.filter(pl.col("arrival_ns").is_between(0, round(length_ns), closed="left"))
         steps = steps.filter(pl.col("caller").is_null() | pl.col("caller").is_in(steps["id"].implode()))
-    return rows_of(group, drawn._replace(steps=steps), plan.key)
+        slices.append(Sessions(steps, prefixes))
+        if abs(steps.height - wanted) <= max(0.02 * wanted, 1):
+            break
+    return min(slices, key=lambda drawn: abs(drawn.steps.height - wanted))
+
+
+def _started(spec: Workload, plan: _Plan, count: int, attempt: int = 0) -> Sessions:
+    group, rng = plan.group, np.random.default_rng([plan.key % 2**63, 1 + attempt])
+    steps, prefixes = draw_sessions(group, spec.service, count, rng, plan.key)
+    burstiness = group.burstiness or (CONSTANT if group.arrivals == "constant" else POISSON)
+    starts = arrivals(rng, count, plan.stages, burstiness)[steps["session"].to_numpy()]
+    return Sessions(steps.with_columns(arrival_ns=pl.col("offset_ns") + starts), prefixes)
