@@ -8,9 +8,11 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tracekit --help` does not wait for polars.
 _HOMES = {
     "InputError": "errors",
+    "ReplayOptions": "replayer.options",
     "TracekitError": "errors",
     "anonymize": "jobs.anonymize",
     "compare": "jobs.compare",
+    "dry_run": "jobs.replay",
     "export": "jobs.export",
     "import_trace": "jobs.import_trace",
     "inspect": "jobs.inspect",

@@ -86,7 +86,7 @@ SERVER = pa.schema(
 TABLES = {"requests": REQUESTS, "chunks": CHUNKS, "server": SERVER}
 
 Ending = Literal[
-    "complete", "duration", "interrupted", "stopped", "error_rate", "disk_full", "worker_died", "cut_short"
+    "complete", "duration", "interrupted", "stopped", "error_rate", "disk_full", "worker_died", "bad_trace", "cut_short"
 ]
 
 

@@ -1,6 +1,7 @@
 """Writes a run folder. Every file appears whole, by rename, so a killed run is readable."""
 
 import itertools
+import os
 import re
 import shutil
 import time
@@ -15,8 +16,11 @@ from tracekit.run.schema import TABLES, RunInfo
 
 _MERGED_GROUP_ROWS = 128 * 1024
 _MERGED_GROUP_BYTES = 32 << 20
+_RESERVE, _RESERVE_BYTES = ".reserve", 32 << 10  # room on a full disk to say that it was full
 _TABLE = "|".join(TABLES)
-_OWN_FILE = re.compile(rf"\.?run\.json(\.partial)?|\.?({_TABLE})(\.old|\.new)?(/\.?part-\d+\.parquet(\.partial)?)?")
+_OWN_FILE = re.compile(
+    rf"\.reserve|\.?run\.json(\.partial)?|\.?({_TABLE})(\.old|\.new)?(/\.?part-\d+\.parquet(\.partial)?)?"
+)
 
 
 def is_run(path: Path) -> bool:
@@ -39,10 +43,9 @@ class RunWriter:
         """Start a run in `folder`, which the caller has claimed. Replies are text, so only the owner may look in."""
         self.folder = folder
         self._numbers = itertools.count()
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(0o700)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         self.write_info(info)
+        (folder / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
         for table, schema in TABLES.items():
             (folder / table).mkdir()
             self.write_table(table, schema.empty_table())
@@ -50,6 +53,10 @@ class RunWriter:
     def write_info(self, info: RunInfo) -> None:
         with whole_file(self.folder / "run.json") as partial:
             partial.write_bytes(msgspec.json.format(msgspec.json.encode(info)))
+
+    def write_last_info(self, info: RunInfo) -> None:
+        (self.folder / _RESERVE).unlink(missing_ok=True)
+        self.write_info(info)
 
     def write_part(self, table: str, parquet: bytes) -> None:
         with whole_file(self.folder / table / f"part-{next(self._numbers):08}.parquet") as partial:

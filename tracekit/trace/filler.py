@@ -35,6 +35,10 @@ class Filler:
         self._pool = b"".join(escaped)
         self._starts = array("q", itertools.accumulate(map(len, escaped), initial=0))
 
+    @staticmethod
+    def of(corpus: Sequence[str] | None) -> "Filler":
+        return Filler(corpus) if corpus else _common_words()
+
     def text(self, block: int, words: int) -> bytes:
         """A block's first words, escaped for JSON."""
         bits = block * 0x9E3779B97F4A7C15 & _MASK
@@ -51,3 +55,8 @@ class Filler:
         if laps:
             opening += pool[starts[third] : starts[third + size]] * laps
         return opening + pool[starts[third] : starts[third + rest]]
+
+
+@cache
+def _common_words() -> Filler:
+    return Filler()

@@ -11,12 +11,12 @@ from tracekit.wire.api import Api, Message, text_of, with_prefix, with_text
 from tracekit.wire.jsonio import dumps, loads
 
 
-class Block(msgspec.Struct, array_like=True, gc=False):
+class Block(msgspec.Struct, gc=False):
     id: int
     tokens: int
 
 
-class TraceMessage(msgspec.Struct, array_like=True, gc=False):
+class TraceMessage(msgspec.Struct, gc=False):
     role: str
     json: str | None = None
     blocks: list[Block] | None = None

@@ -42,7 +42,7 @@ class BodyReader:
             return [self.reply.event(*event) for event in self._framer.close()]
         body = bytes(self._held)
         self.reply.whole(body)
-        return [("body", self.reply.all_output(), None, body)] if body else []
+        return [("body", self.reply.all_output(), None, body, 0)] if body else []
 
     def fault(self) -> tuple[str, str] | None:
         """After `close`, why this is no success: an `error_kind` and a message."""

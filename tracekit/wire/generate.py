@@ -16,8 +16,8 @@ class GenerateReply(Reply):
 
     def event(self, name: str, data: bytes) -> Chunk:
         self._delta_frame = None
-        kind, text, tokens, data = super().event(name, data)
-        return kind, text, tokens, data if self._delta_frame is None else dumps(self._delta_frame)
+        kind, text, tokens, data, choice = super().event(name, data)
+        return kind, text, tokens, data if self._delta_frame is None else dumps(self._delta_frame), choice
 
     def read_frame(self, frame: Json) -> Output:
         meta, text, ids = frame.get("meta_info") or {}, string(frame.get("text")), frame.get("output_ids")

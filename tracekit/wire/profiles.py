@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _NATIVE = ("chat", "completions", "generate")
+_ALL = (*_NATIVE, "responses", "messages")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ PROFILES = {
             "vllm",
             running_usage=True,
             ignore_eos=(*_NATIVE, "responses"),
-            cache_salt=(*_NATIVE, "responses", "messages"),
+            cache_salt=_ALL,
             strips_special_tokens=True,
             cached_tokens_flag="--enable-prompt-tokens-details",
         ),
@@ -49,6 +50,7 @@ PROFILES = {
         Profile("azure", length_field="max_completion_tokens", key_header="api-key"),
         Profile("anthropic", key_header="x-api-key"),
         Profile("openrouter"),
+        Profile("tracekit", running_usage=True, ignore_eos=_ALL, cache_salt=_ALL),
     )
 }
 
@@ -65,6 +67,7 @@ _BY_OWNER = {
     "tensorrt_llm": "trtllm",
     "library": "ollama",
     "lightllm": "lightllm",
+    "tracekit": "tracekit",
 }
 
 

@@ -17,8 +17,8 @@ Output = tuple[str, str]
 NOTHING: Output = ("empty", "")
 DONE: Output = ("done", "")
 
-Chunk = tuple[str, str, int | None, bytes]
-"""An event's kind, text, token count if known, and the payload to log."""
+Chunk = tuple[str, str, int | None, bytes, int]
+"""An event's kind, text, token count if known, the payload to log, and whose choice it is."""
 
 _ODD_FRAME = (AttributeError, TypeError, LookupError, ValueError)
 
@@ -76,7 +76,7 @@ class Reply:
 
     def event(self, name: str, data: bytes) -> Chunk:
         if name == COMMENT:
-            return "comment", "", None, data
+            return "comment", "", None, data, 0
         try:
             frame = orjson.loads(data)
         except ValueError:
@@ -85,13 +85,13 @@ class Reply:
             return self._failed(frame, data)
         if type(frame) is not dict or name == STRAY:
             if data.strip() != b"[DONE]":
-                return "other", "", None, data
+                return "other", "", None, data, 0
             self.done = True
-            return "done", "", None, data
+            return "done", "", None, data, 0
         try:
             kind, text = self.read_frame(frame)
         except _ODD_FRAME:
-            return "other", "", None, data
+            return "other", "", None, data, 0
         self.frames += 1
         if kind in OUTPUT_KINDS:
             if not self.output_chunks:
@@ -99,9 +99,9 @@ class Reply:
             self.output_chunks += 1
             self.output_chars += len(text)
         if self._first_chunk_tokens is None or self.choices > 1 or self.output_tokens is None:
-            return kind, text, None, data
+            return kind, text, None, data, self.choice
         tokens, self._tokens_so_far = self.output_tokens - self._tokens_so_far, self.output_tokens
-        return kind, text, tokens if tokens > 0 else None, data
+        return kind, text, tokens if tokens > 0 else None, data, 0
 
     def whole(self, data: bytes) -> None:
         """Read a reply that was not streamed."""
@@ -123,7 +123,7 @@ class Reply:
         self.error = self.error or found or "error"
         with suppress(*_ODD_FRAME):
             self.read_frame(frame)  # an error frame can hold the usage too
-        return "error", "", None, data
+        return "error", "", None, data, 0
 
     def set_usage(self, prompt: object, output: object, cached: object = None, reasoning: object = None) -> None:
         """Streamed usage is cumulative, so the last value wins. All zeros is a placeholder, not a count."""

@@ -1,0 +1,213 @@
+"""Replays a trace against a server, into a run folder."""
+
+import re
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import orjson
+import polars as pl
+
+from tracekit.analysis.slo import parse_slos
+from tracekit.errors import InputError
+from tracekit.jobs.report import Report, report
+from tracekit.jobs.serve import simulated_server
+from tracekit.outputs import StrPath, claim
+from tracekit.replayer.driver import Driver
+from tracekit.replayer.dry_run import describe
+from tracekit.replayer.feed import Feed, Selection
+from tracekit.replayer.launch import LocalWorker, Worker
+from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.plan import Load, Plan
+from tracekit.replayer.preflight import prepare
+from tracekit.replayer.progress import Progress, ProgressLine
+from tracekit.replayer.ray_workers import ray_workers
+from tracekit.replayer.secrets import without
+from tracekit.replayer.survey import Survey
+from tracekit.replayer.target import Target
+from tracekit.run.schema import Ending, RunInfo, TraceInfo
+from tracekit.run.write import RunWriter, is_run, new_folder
+from tracekit.terminal import notice
+from tracekit.trace.read import Trace, TraceSource
+from tracekit.trace.transform import scale
+from tracekit.wire.urls import parse_url
+
+StopWhen = Callable[[Progress], bool]
+_MAX_REPEATS = 1000
+
+
+@overload
+def replay(trace: TraceSource, *, repeat: None = None, **options: Any) -> Report: ...
+@overload
+def replay(trace: TraceSource, *, repeat: int, **options: Any) -> list[Report]: ...
+def replay(
+    trace: TraceSource,
+    *,
+    repeat: int | None = None,
+    output: StrPath | None = None,
+    force: bool = False,
+    slo: Sequence[str] = (),
+    progress: bool = False,
+    stop_when: StopWhen | None = None,
+    **options: Any,
+) -> Report | list[Report]:
+    """Replay a trace, log every chunk to the folder `output`, and return the report.
+
+    The other options are those of `tracekit replay`, as in `speed="2x"`; `ReplayOptions` lists them. With `repeat`,
+    `output` holds run-1, run-2 and so on. `stop_when` is shown the progress four times a second, and ends the run by
+    answering true. Ctrl-C ends it too, and the report of what was done is still returned.
+    """
+    chosen = ReplayOptions(**options)
+    target = Target(chosen)
+    parse_slos(slo)
+    if repeat is not None and not 1 <= repeat <= _MAX_REPEATS:
+        raise InputError(f"--repeat: {repeat} is not from 1 to {_MAX_REPEATS}.")
+    if chosen.ray and not target.urls:
+        raise InputError("--ray needs a --url that every node can reach.")
+    inputs = [] if isinstance(trace, pl.DataFrame) else [trace]
+    label = re.sub(r"[^\w.-]", "_", Path(inputs[0]).stem)[:60] if inputs else "trace"
+    reports = []
+    with ExitStack() as stack:
+        folder = stack.enter_context(claim(output or new_folder(label), force=force, ours=_is_ours, inputs=inputs))
+        for number in range(1, (repeat or 1) + 1):
+            with _workers(chosen) as workers:  # first, so that they start while the trace is read
+                if number == 1:
+                    job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
+                    if not target.urls:
+                        target.urls = [parse_url(stack.enter_context(simulated_server()))]
+                        job.say("No --url was given, so this runs against a simulated server.")
+                run = folder / f"run-{number}" if repeat else folder
+                ended = job.run(workers, run, replaces=folder if number == 1 else None)
+            reports.append(report(run, slo=slo))
+            if ended not in ("complete", "duration"):
+                break
+    return reports if repeat else reports[0]
+
+
+def dry_run(trace: TraceSource, **options: Any) -> dict[str, Any]:
+    """What `replay` would send with these options. Nothing is sent, so the first body is before any probe."""
+    chosen = ReplayOptions(**options)
+    target = Target(chosen)
+    target.urls = target.urls or [parse_url("localhost")]
+    return describe(chosen, target, _open(trace, chosen, target)[0])
+
+
+def _is_ours(path: Path) -> bool:
+    runs = list(path.iterdir()) if path.is_dir() else []
+    return is_run(path) or (bool(runs) and all(re.fullmatch(r"run-\d+", run.name) and is_run(run) for run in runs))
+
+
+def _open(source: TraceSource, options: ReplayOptions, target: Target) -> tuple[Survey, TraceInfo]:
+    trace = original = Trace(source)
+    if options.scale_factor != 1:
+        trace = Trace(scale(original.frame(), options.scale_factor), original.name)
+    survey = Survey(trace, options, target.api)
+    return survey, TraceInfo(
+        name=Path(original.name).name,
+        digest=original.digest,
+        requests=sum(kind.requests for kind in survey.kinds),
+        duration_ns=trace.duration_ns,
+        generated_prompts=any(kind.with_text < kind.requests for kind in survey.kinds),
+        origin=original.origin,
+    )
+
+
+@contextmanager
+def _workers(options: ReplayOptions) -> Iterator[list[Worker]]:
+    with ExitStack() as stack:
+        if options.ray:
+            yield stack.enter_context(ray_workers(options.ray, options.workers))
+        else:
+            yield [stack.enter_context(closing(LocalWorker())) for _ in range(options.workers)]
+
+
+@dataclass(frozen=True)
+class _Job:
+    options: ReplayOptions
+    target: Target
+    survey: Survey
+    trace_info: TraceInfo
+    shows_progress: bool
+    stop_when: StopWhen | None
+
+    def say(self, message: str) -> None:
+        if self.shows_progress:
+            notice(message)
+
+    def run(self, workers: list[Worker], folder: Path, replaces: Path | None) -> Ending:
+        options, secrets = self.options, self.target.secrets
+        setup = prepare(options, self.target, self.survey, self.say)
+        load = Load(
+            closed=options.mode == "closed",
+            speed=options.speed_factor,
+            concurrency=options.concurrency,
+            prefill_concurrency=options.prefill_concurrency,
+            duration_ns=options.time_ns("duration"),
+            skip_after_failure=options.on_failure == "skip",
+        )
+        selection = Selection(
+            self.target.api,
+            options.time_ns("measure_from") or 0,
+            options.live_history,
+            options.loop,
+            setup.primed_tokens,
+        )
+        feed = Feed(self.survey.trace, load, selection, len(workers))
+        plan = Plan(setup.endpoints, load, setup.wording, setup.deadlines, feed.lap, secrets)
+        found = {
+            "extra_body": orjson.loads(without(secrets, orjson.dumps(self.target.extra_body))),
+            "request_id_prefix": setup.wording.request_id_prefix,
+            "primed_sessions": len(setup.primed_tokens),
+        }
+        info = RunInfo(
+            options=options.described() | found,
+            target=setup.info,
+            trace=self.trace_info,
+            salt=setup.wording.salt,
+            workers=[worker.info for worker in workers],
+        )
+        with _first_interrupt() as interrupted:
+            # Only now, so that a run that cannot start replaces nothing.
+            if replaces and replaces.exists():
+                shutil.rmtree(replaces)
+            writer, line = RunWriter(folder, info), ProgressLine()
+            self.say(f"Replaying {self.trace_info.name} against {', '.join(setup.info.urls)}, into {folder}")
+
+            def watch(progress: Progress) -> Ending | None:
+                if self.shows_progress:
+                    line.show(progress)
+                return "interrupted" if interrupted.is_set() else self._reason_to_stop(progress)
+
+            Driver(workers, plan, feed, writer, info).run(watch)
+            if self.shows_progress:
+                line.clear()
+            with suppress(OSError):  # with no room to merge them, the small parts serve as well
+                writer.merge_parts()
+        return info.ended
+
+    def _reason_to_stop(self, progress: Progress) -> Ending | None:
+        if (limit := self.options.error_rate_limit) and (progress.recent_error_rate or 0) > limit:
+            return "error_rate"
+        return "stopped" if self.stop_when and self.stop_when(progress) else None
+
+
+@contextmanager
+def _first_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets the event, so that the run can end whole. A second is immediate."""
+    interrupted = threading.Event()
+
+    def on_signal(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
+        yield interrupted

@@ -1,0 +1,67 @@
+"""Requests outside the run, such as probes. They use the loop's own connections, and are not logged."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from tracekit.replayer.client import Client
+from tracekit.replayer.clock import Clock
+from tracekit.replayer.exchange import Exchange
+from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording
+from tracekit.replayer.prompts import Prompts, Request, http_request
+from tracekit.replayer.schedule import Family, Task
+from tracekit.run.schema import CHUNKS
+from tracekit.units import MS
+from tracekit.wire.apis import APIS
+from tracekit.wire.jsonio import loads
+
+_AT_ONCE = 4
+
+
+def request_for(row: Row, prompts: Prompts) -> Request:
+    """The request for a row that has no base."""
+    return prompts.request(Task(row, Family(1, 0)))
+
+
+class Caller:
+    def __init__(self, endpoints: list[Endpoint], deadlines: Deadlines) -> None:
+        self.endpoints = endpoints
+        self._chunk_rows: list[Any] = []
+        self._client = Client(endpoints, deadlines, Clock(), self._chunk_rows)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+        self._client.poller.close()
+
+    def call(self, rows: Iterable[Row], wording: Wording) -> list[Exchange]:
+        prompts = Prompts(wording, self.endpoints)
+        return self.send(request_for(row, prompts) for row in rows)
+
+    def get(self, endpoint: int, path: str) -> tuple[Exchange, Any]:
+        """The exchange, and the reply's JSON if it is a success and has any."""
+        (exchange,) = self.send([Request(APIS["chat"], endpoint, http_request(self.endpoints[endpoint], path))])
+        body = self._chunk_rows[CHUNKS.names.index("data")] if self._chunk_rows and exchange.http_status == 200 else b""
+        try:
+            return exchange, loads(body)
+        except ValueError:
+            return exchange, None
+
+    def send(self, requests: Iterable[Request]) -> list[Exchange]:
+        client, exchanges = self._client, []
+        for request in requests:
+            self._wait_until_fewer_than(_AT_ONCE)
+            self._chunk_rows.clear()
+            exchanges.append(client.send(request))
+        self._wait_until_fewer_than(1)
+        return exchanges
+
+    def _wait_until_fewer_than(self, in_flight: int) -> None:
+        client = self._client
+        while sum(len(pool.busy) for pool in client.pools) >= in_flight:
+            client.poller.wait(client.clock.now() + 50 * MS)
+            client.poller.serve()
+            client.give_up_on_overdue(client.clock.now())
+        client.ended.clear()
+        client.started.clear()

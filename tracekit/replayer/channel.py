@@ -1,0 +1,123 @@
+"""Messages between the driver and a worker, over a socket that never blocks the sender."""
+
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+
+from tracekit.replayer.plan import Plan
+
+_SIZES = struct.Struct("<II")
+_SLICE = 1 << 17
+
+
+class Rows(msgspec.Struct, tag=True):
+    """The payload is JSON Lines."""
+
+    lap: int
+    last: bool
+
+
+class Start(msgspec.Struct, tag=True):
+    zero_unix_ns: int
+
+
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+class WantRows(msgspec.Struct, tag=True):
+    pass
+
+
+class Ready(msgspec.Struct, tag=True):
+    pass
+
+
+class Tally(msgspec.Struct, tag=True):
+    """Counts since the start, and samples since the last tally."""
+
+    in_flight: int = 0
+    ok: int = 0
+    failed: int = 0
+    done: int = 0
+    ttft_ns: list[int] = []
+    lateness_ns: list[int] = []
+
+
+class Part(msgspec.Struct, tag=True):
+    """The payload is Parquet."""
+
+    table: str
+    ended_ids: list[int]
+
+
+class Done(msgspec.Struct, tag=True):
+    left_rows_out: bool
+    kernel_stamps: bool
+    cpu_ns: int
+
+
+Message = Plan | Rows | Start | Stop | WantRows | Ready | Tally | Part | Done
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.unsent_bytes = 0
+        self._unsent: deque[memoryview] = deque()
+        self._received = bytearray()
+        connection.setblocking(False)
+
+    def post(self, message: Message, payload: bytes | memoryview = b"") -> None:
+        head = msgspec.msgpack.encode(message)
+        self._unsent.append(memoryview(_SIZES.pack(len(head), len(payload)) + head))
+        if len(payload):
+            self._unsent.append(memoryview(payload))
+        self.unsent_bytes += _SIZES.size + len(head) + len(payload)
+
+    def send_some(self) -> bool:
+        """Tells whether the socket took anything. A peer that has gone shows in `receive`."""
+        if not self._unsent:
+            return False
+        try:
+            sent = self.socket.send(self._unsent[0][:_SLICE])
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            sent = len(self._unsent[0])
+        self.unsent_bytes -= sent
+        if rest := self._unsent.popleft()[sent:]:
+            self._unsent.appendleft(rest)
+        return True
+
+    def send_all(self) -> None:
+        self.socket.setblocking(True)
+        while self.send_some():
+            pass
+        self.socket.setblocking(False)
+
+    def receive(self) -> list[tuple[Message, bytes]]:
+        """The messages that have come in whole. Raises EOFError once the peer has gone."""
+        data = b""
+        with suppress(ConnectionError):
+            try:
+                data = self.socket.recv(_SLICE)
+            except BlockingIOError:
+                return []
+        if not data:
+            raise EOFError
+        received, messages = self._received, []
+        received += data
+        while len(received) >= _SIZES.size:
+            head_size, payload_size = _SIZES.unpack_from(received)
+            payload_at = _SIZES.size + head_size
+            if len(received) < (end := payload_at + payload_size):
+                break
+            with memoryview(received) as view:
+                messages.append((_decode(bytes(view[_SIZES.size : payload_at])), bytes(view[payload_at:end])))
+            del received[:end]
+        return messages

@@ -1,0 +1,37 @@
+"""Real text for generated prompts, cut into the pieces that a block's length is counted in."""
+
+import re
+from pathlib import Path
+
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+
+_MAX_CHARS = 4 << 20
+_MIN_PIECES = 100
+
+
+def read_corpus(path: StrPath, tokenizer: StrPath | None) -> list[str]:
+    """The words of the file's first 4 million characters or, with a tokenizer, its tokens."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = " " + file.read(_MAX_CHARS).strip()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--corpus: {path} cannot be read as UTF-8 text ({error}).") from None
+    pieces = re.findall(r"\s*\S{1,12}", text) if tokenizer is None else _tokens(text, tokenizer)
+    if len(pieces) < _MIN_PIECES:
+        raise InputError(f"--corpus: {path} has fewer than {_MIN_PIECES} words. Give a longer text.")
+    return pieces
+
+
+def _tokens(text: str, name: StrPath) -> list[str]:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise InputError("--tokenizer needs the package tokenizers. Install tracekit's extra of that name.") from None
+    try:
+        loaded = Tokenizer.from_file(str(name)) if Path(name).is_file() else Tokenizer.from_pretrained(str(name))
+        compiled = loaded.compile()
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"--tokenizer: {name} cannot be loaded ({str(error).splitlines()[0]}).") from None
+    ids, decoder = compiled.encode(text, add_special_tokens=False, truncation=None).ids, compiled.decode_stream()
+    return [decoder.step(token) or "" for token in ids]  # a token that is part of a character has no text

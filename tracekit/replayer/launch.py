@@ -1,0 +1,44 @@
+"""Starts a worker process on this machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Protocol
+
+import tracekit
+from tracekit.run.schema import WorkerInfo
+
+
+class Worker(Protocol):
+    socket: socket.socket
+    info: WorkerInfo
+
+    def close(self) -> None: ...
+
+
+class LocalWorker:
+    def __init__(self) -> None:
+        self.info = WorkerInfo()
+        self.socket, theirs = socket.socketpair()
+        paths = [str(Path(tracekit.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        # The worker inherits this mask and keeps it. Only the driver stops a run, so that it ends whole.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tracekit.replayer.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"},
+            )
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.socket.close()

@@ -1,0 +1,187 @@
+"""Every option of a replay, once: the command line and the Python API are both made from this."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+from tracekit.units import Factor, Time, parse_factor, parse_time
+
+ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
+_MAX_COUNT = 1_000_000
+_MAX_WORKERS = 1024
+_STORED_AS_GIVEN = (
+    *("model", "api", "session_header", "mode", "concurrency", "prefill_concurrency", "loop", "warmup"),
+    *("workers", "output_length", "stream", "prime", "on_failure"),
+)
+
+
+def _about(panel: str, metavar: str | None, text: str) -> dict[str, str | None]:
+    return {"panel": panel, "metavar": metavar, "help": text}
+
+
+def _server(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about("Server", metavar, text)
+
+
+def _load(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about("Load", metavar, text)
+
+
+def _prompts(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about("Prompts and replies", metavar, text)
+
+
+def _limits(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about("Failures", metavar, text)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ReplayOptions:
+    url: str | Sequence[str] = field(
+        default=(), metadata=_server("URL", "The server; repeat for several. Default: TRACEKIT_URL, else simulated.")
+    )
+    model: str | None = field(
+        default=None, metadata=_server("NAME", "Default: the recorded one if served, else the server's only one.")
+    )
+    api: ApiName | None = field(default=None, metadata=_server(None, "Default: as in the trace."))
+    server: str | None = field(
+        default=None, metadata=_server("KIND", "vllm, sglang, llamacpp, openai and others. Default: found by a probe.")
+    )
+    api_key_env: str | None = field(
+        default=None, metadata=_server("NAME", "The variable that holds the key. Default: TRACEKIT_API_KEY.")
+    )
+    header: Sequence[str] | Mapping[str, str] = field(
+        default=(), metadata=_server("'NAME: VALUE'", "Send this header too. Repeatable.")
+    )
+    session_header: str | None = field(
+        default=None, metadata=_server("NAME", "Send the session in this header, for routers with affinity.")
+    )
+    ca_file: StrPath | None = field(default=None, metadata=_server("FILE", "Trust these certificates."))
+    insecure: bool = field(default=False, metadata=_server(None, "Do not verify the server's certificate."))
+    check: bool = field(
+        default=True, metadata=_server(None, "Refuse a model that is not listed, or prompts past the context.")
+    )
+
+    mode: Literal["closed", "open"] = field(
+        default="closed", metadata=_load(None, "closed: a turn waits for its parents. open: all go by the clock.")
+    )
+    speed: Factor = field(
+        default="1x", metadata=_load("2x|max", "Divide every wait by this; max waits for parents only.")
+    )
+    scale: Factor = field(default="1x", metadata=_load("3x", "This many times the users."))
+    concurrency: int | None = field(
+        default=None, metadata=_load("N", "Keep N sessions going, whatever their arrivals.")
+    )
+    prefill_concurrency: int | None = field(
+        default=None, metadata=_load("N", "At most N requests sent and still without a first token.")
+    )
+    duration: Time | None = field(default=None, metadata=_load("TIME", "Start no request after this, then drain."))
+    loop: bool = field(default=False, metadata=_load(None, "Reuse the trace, freshly salted, until --duration."))
+    measure_from: Time | None = field(
+        default=None,
+        metadata=_load("TIME", "Replay the rows before this trace time, but leave them out of the figures."),
+    )
+    warmup: int = field(default=0, metadata=_load("N", "First send N prompts that share nothing with the run."))
+    workers: int = field(default=1, metadata=_load("N", "Share the sessions among N processes."))
+    ray: str | None = field(default=None, metadata=_load("ADDRESS", "Run the workers on this Ray cluster."))
+
+    history: Literal["live", "recorded"] | None = field(
+        default=None, metadata=_prompts(None, "Whose replies go into later turns. Default: live in closed mode.")
+    )
+    salt: str = field(default="auto", metadata=_prompts("auto|none|TEXT", "Keeps this run out of other runs' cache."))
+    output_length: Literal["recorded", "natural"] = field(
+        default="recorded", metadata=_prompts(None, "Hold replies to the trace's lengths, or let the model stop.")
+    )
+    stream: Literal["always", "recorded"] = field(default="always", metadata=_prompts(None, "Which replies to stream."))
+    prime: bool = field(
+        default=True, metadata=_prompts(None, "First cache the history of sessions that the trace joins midway.")
+    )
+    extra_body: str | Mapping[str, Any] | None = field(
+        default=None, metadata=_prompts("JSON", "Fields to put into every request.")
+    )
+    corpus: StrPath | None = field(default=None, metadata=_prompts("FILE", "Fill generated prompts with this text."))
+    tokenizer: StrPath | None = field(
+        default=None, metadata=_prompts("NAME|FILE", "Cut the corpus with this tokenizer, for exact lengths.")
+    )
+
+    timeout: Time = field(default="10m", metadata=_limits("TIME", "Fail a request that gives no output for this long."))
+    max_time: Time = field(default="1h", metadata=_limits("TIME", "Fail a request that takes this long in all."))
+    on_failure: Literal["continue", "skip"] = field(
+        default="continue", metadata=_limits(None, "What becomes of a failed request's descendants.")
+    )
+    max_error_rate: Factor | None = field(
+        default=None, metadata=_limits("20%", "Stop when more than this share of recent requests fail.")
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            kinds = (option.type, *get_args(option.type))
+            choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None)
+            if choices and getattr(self, option.name) not in (*choices, option.default):
+                raise InputError(f"{flag(option.name)} must be one of {', '.join(choices)}.")
+        for name, least in (("concurrency", 1), ("prefill_concurrency", 1), ("warmup", 0), ("workers", 1)):
+            value, most = getattr(self, name), _MAX_WORKERS if name == "workers" else _MAX_COUNT
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least} to {most:,}.")
+        self.described()  # parses every time and factor
+        narrowest = min(self.concurrency or math.inf, self.prefill_concurrency or math.inf)
+        for wrong, message in (
+            (self.loop and self.duration is None, "--loop never ends without --duration. Add one."),
+            (
+                self.loop and self.speed_factor == math.inf and not self.concurrency,
+                "--loop with --speed max needs --concurrency.",
+            ),
+            (self.mode == "open" and self.on_failure == "skip", "--on-failure skip needs --mode closed."),
+            (
+                self.mode == "open" and self.history == "live",
+                "--history live needs --mode closed, which waits for replies.",
+            ),
+            (self.tokenizer and not self.corpus, "--tokenizer cuts the text of --corpus. Add that, or leave both out."),
+            (self.workers > narrowest, "Each worker needs a share of the concurrency. Use fewer --workers."),
+        ):
+            if wrong:
+                raise InputError(message)
+
+    @property
+    def speed_factor(self) -> float:
+        return math.inf if str(self.speed).lower() == "max" else parse_factor(self.speed, "--speed")
+
+    @property
+    def scale_factor(self) -> float:
+        return parse_factor(self.scale, "--scale")
+
+    @property
+    def error_rate_limit(self) -> float | None:
+        if self.max_error_rate is None:
+            return None
+        if (limit := parse_factor(self.max_error_rate, "--max-error-rate")) >= 1:
+            raise InputError("--max-error-rate is a share under 100%. Write it like 20% or 0.2.")
+        return limit
+
+    @property
+    def live_history(self) -> bool:
+        return self.mode == "closed" and self.history != "recorded"
+
+    def time_ns(self, name: str) -> int | None:
+        value = getattr(self, name)
+        return None if value is None else parse_time(value, flag(name), zero_ok=name == "measure_from")
+
+    def described(self) -> dict[str, Any]:
+        """For run.json: what shapes the load, and nothing that can hold a secret."""
+        return {
+            **{name: getattr(self, name) for name in _STORED_AS_GIVEN},
+            **{f"{name}_ns": self.time_ns(name) for name in ("duration", "measure_from", "timeout", "max_time")},
+            "speed": "max" if self.speed_factor == math.inf else self.speed_factor,
+            "scale": self.scale_factor,
+            "history": "live" if self.live_history else "recorded",
+            "max_error_rate": self.error_rate_limit,
+            "corpus": self.corpus and str(self.corpus).rpartition("/")[2],
+            "ray": self.ray is not None,
+        }
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

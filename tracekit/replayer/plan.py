@@ -1,0 +1,105 @@
+"""What a worker is told: the plan once, and then the trace's rows."""
+
+from typing import Any
+
+import msgspec
+
+from tracekit.trace.render import Template, TraceMessage
+from tracekit.units import SECOND
+from tracekit.wire.profiles import PROFILES, Profile
+from tracekit.wire.urls import Url
+
+
+class Row(msgspec.Struct, gc=False):
+    """A row of the trace, and its place in the run. A family is a session and any others that it waits for."""
+
+    id: int
+    arrival_ns: int = 0
+    session: str = ""
+    group: str | None = None
+    parents: tuple[int, ...] = ()
+    think_ns: int | None = None
+    api: str = "chat"
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    status: str | None = None
+    ttft_ns: int | None = None
+    duration_ns: int | None = None
+    cached_tokens: int | None = None
+    measured: bool = True
+    base: int | None = None
+    keep: int | None = None
+    added: tuple[TraceMessage, ...] = ()
+    tools: str | None = None
+    options: str | None = None
+
+    family: int = 0  # numbered in order of first arrival
+    family_size: int = 1
+    family_start_ns: int = 0
+    ideal_cached_tokens: int | None = None
+    lap: int = 0
+
+
+class Load(msgspec.Struct, frozen=True):
+    """When requests are due."""
+
+    closed: bool = True
+    speed: float = 1.0
+    concurrency: int | None = None
+    prefill_concurrency: int | None = None
+    duration_ns: int | None = None
+    skip_after_failure: bool = False
+
+
+class Lap(msgspec.Struct, frozen=True):
+    """What each lap of --loop adds."""
+
+    ids: int = 0
+    families: int = 0
+    time_ns: int = 0
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    url: Url
+    address: tuple[str, int]  # of the server, or of the proxy before it
+    headers: dict[str, str] = {}
+    proxy: Url | None = None
+    ca_data: str | None = None
+    insecure: bool = False
+
+
+class Wording(msgspec.Struct, frozen=True):
+    """How a row becomes a request."""
+
+    profile: Profile = PROFILES["generic"]
+    models: dict[str, str] = {}  # by the recorded model, or "" for none
+    templates: dict[str, Template] = {}  # by `template_key`
+    salt: str | None = None
+    live_history: bool = False
+    hold_length: bool = True
+    always_stream: bool = True
+    stores_responses: bool = False
+    extra_body: dict[str, Any] = {}
+    session_header: str | None = None
+    request_id_prefix: str = "tracekit"
+    corpus: list[str] | None = None
+
+
+class Deadlines(msgspec.Struct, frozen=True):
+    silence_ns: int = 600 * SECOND
+    total_ns: int = 3600 * SECOND
+
+
+class Plan(msgspec.Struct, frozen=True, tag=True):
+    endpoints: list[Endpoint]
+    load: Load
+    wording: Wording
+    deadlines: Deadlines
+    lap: Lap = Lap()
+    secrets: list[str] = []
+    worker: int = 0
+
+
+def template_key(api: str, model: str | None) -> str:
+    return f"{api} {model or ''}".strip()

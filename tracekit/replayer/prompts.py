@@ -1,0 +1,170 @@
+"""Turns a task into the bytes of an HTTP request."""
+
+from functools import lru_cache, partial
+from typing import NamedTuple
+from urllib.parse import quote
+
+from tracekit import __version__
+from tracekit.replayer.plan import Endpoint, Lap, Row, Wording, template_key
+from tracekit.replayer.schedule import Task
+from tracekit.trace.filler import Filler
+from tracekit.trace.ids import key_of
+from tracekit.trace.render import LiveReply, Renderer, Template, first_links
+from tracekit.wire.api import Api, Message
+from tracekit.wire.apis import APIS
+from tracekit.wire.jsonio import Json, loads
+from tracekit.wire.reply import Reply, count
+
+_UNKNOWN_LENGTH = 256  # for a row that says nothing of its reply
+_LAP = Lap()
+
+
+class Request(NamedTuple):
+    api: Api
+    endpoint: int
+    data: bytes
+    id: int = -1
+    model: str | None = None
+    asked_tokens: int | None = None  # the length that the reply is held to
+    hang_up_tokens: int | None = None  # the recorded caller hung up after this much output,
+    hang_up_ns: int | None = None  # or after this long without any
+
+
+def http_request(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
+    """A GET, or with a body a POST."""
+    return _with_body(_head(endpoint, path, "GET" if body is None else "POST"), body or b"")
+
+
+def _head(endpoint: Endpoint, path: str, method: str) -> bytes:
+    headers = {
+        "host": endpoint.url.authority,
+        "user-agent": f"tracekit/{__version__}",
+        "content-type": "application/json",
+        "accept-encoding": "identity",  # compression on the way would hold chunks back
+    }
+    headers = {name.title(): value for name, value in (headers | endpoint.headers).items()}
+    lines = [f"{method} {endpoint.url.route(path)} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "".join(f"{line}\r\n" for line in lines).encode()
+
+
+def _with_body(head: bytes, body: bytes) -> bytes:
+    return b"".join([head, b"Content-Length: %d\r\n\r\n" % len(body), body])
+
+
+class Prompts:
+    def __init__(self, wording: Wording, endpoints: list[Endpoint], lap: Lap = _LAP) -> None:
+        self._wording, self._endpoints, self._lap = wording, endpoints, lap
+        self._renderer = lru_cache(maxsize=1024)(partial(_renderer, wording, Filler.of(wording.corpus)))
+        self._heads = [{api: _head(endpoint, api.path, "POST") for api in APIS.values()} for endpoint in endpoints]
+
+    def request(self, task: Task) -> Request:
+        row, wording = task.row, self._wording
+        api, model, request_id = APIS[row.api], self.model_of(row), self.id_of(row)
+        renderer = self._renderer(row.api, model, row.lap)
+        self._render(task, renderer)
+        messages = renderer.messages(task.link, generated=row.options is None)
+        options: Json = {} if row.options is None else loads(row.options)
+        if options.pop("previous_response_id", None):
+            messages = self._after_stored_reply(task, messages, options)
+        if model is not None and api.name != "generate":
+            options["model"] = model
+        asked = self._set_length(api, row, options)
+        api.set_stream(options, wording.always_stream or _was_streamed(row, options), wording.profile)
+        if (salt := _salt(wording, row.lap)) is not None and api.name in wording.profile.cache_salt:
+            options["cache_salt"] = f"{key_of(salt + str(options.get('cache_salt') or '')):x}"
+        for name, extra in wording.extra_body.items():
+            both_nested = isinstance(extra, dict) and isinstance(options.get(name), dict)
+            options[name] = options[name] | extra if both_nested else extra
+
+        endpoint = row.family % len(self._endpoints)
+        head = self._heads[endpoint][api]
+        if "x-request-id" not in self._endpoints[endpoint].headers:
+            head += f"X-Request-Id: {wording.request_id_prefix}-{request_id}\r\n".encode()
+        if wording.session_header:
+            head += f"{wording.session_header}: {quote(session_of(row), safe='/:#@=+,')}\r\n".encode()
+        data = _with_body(head, api.join(messages, renderer.tools(row.tools), options))
+        if row.status != "cancelled":
+            return Request(api, endpoint, data, request_id, model, asked)
+        tokens = row.output_tokens or None
+        return Request(api, endpoint, data, request_id, model, None, tokens, None if tokens else row.duration_ns)
+
+    def model_of(self, row: Row) -> str | None:
+        return self._wording.models.get(row.model or "")
+
+    def id_of(self, row: Row) -> int:
+        return row.id + row.lap * self._lap.ids
+
+    def keep_reply(self, task: Task, reply: Reply, output_tokens: int) -> None:
+        """Keep what later turns need of a reply that was ok."""
+        if not self._wording.live_history or task.row.family_size == 1:
+            return
+        text = "".join(reply.text)
+        tokens = (output_tokens - reply.hidden_tokens) // reply.choices
+        if reply.reasoning or reply.tool_calls or reply.refusal:
+            tokens = round(tokens * len(text) / max(len(reply.all_output()), 1))
+        task.live_reply = LiveReply(text, tokens, tokens == task.row.output_tokens)
+        task.response_id = reply.response_id
+
+    def _render(self, task: Task, renderer: Renderer) -> None:
+        tasks, unrendered = task.family.tasks, []
+        step: Task | None = task
+        while step and not step.rendered:
+            unrendered.append(step)
+            step = None if step.row.base is None else tasks[step.row.base]
+        link = step.link if step else None
+        for step in reversed(unrendered):
+            link = first_links(link, step.row.keep)
+            for message in step.row.added:
+                echoed = None if message.reply_to is None else tasks.get(message.reply_to)
+                link = renderer.extend(link, message, echoed.live_reply if echoed else None)
+            step.link, step.rendered = link, True
+
+    def _after_stored_reply(self, task: Task, messages: list[Message], options: Json) -> list[Message]:
+        """Point at the new parent reply where the server keeps it. Otherwise the whole history goes."""
+        added = task.row.added
+        last_echo = max((at for at, message in enumerate(added) if message.reply_to is not None), default=None)
+        parent = None if last_echo is None else task.family.tasks.get(added[last_echo].reply_to or 0)
+        if last_echo is None or not (parent and parent.response_id and self._wording.stores_responses):
+            return messages
+        options["previous_response_id"] = parent.response_id
+        instructions = [message for message in messages[:1] if message[0] == "instructions"]
+        return instructions + messages[len(messages) - len(added) + last_echo + 1 :]
+
+    def _set_length(self, api: Api, row: Row, options: Json) -> int | None:
+        """Returns the length that the reply is held to, if it is."""
+        profile, own, recorded = self._wording.profile, api.own_length(options), row.output_tokens
+        choices = count(options.get("n")) or 1
+        each = max(round((recorded or 0) / choices), 1)
+        roomy = 2 * each + _UNKNOWN_LENGTH
+        if not self._wording.hold_length:
+            if own or api.needs_length:
+                api.set_length(options, own or max(roomy, 1024), profile)
+            return None
+        if recorded is None or (not recorded and row.status in ("failed", "cancelled")):
+            api.set_length(options, own or _UNKNOWN_LENGTH, profile)
+            return None
+        if row.tools or api.is_constrained(options):  # cutting or stretching these breaks them
+            api.set_length(options, min(own or roomy, roomy), profile)
+            return None
+        api.set_length(options, roomy if row.status == "cancelled" else each, profile)
+        api.force_length(options, profile)
+        return each * choices
+
+
+def session_of(row: Row) -> str:
+    return f"{row.session}#{row.lap + 1}" if row.lap else row.session
+
+
+def _salt(wording: Wording, lap: int) -> str | None:
+    return f"{wording.salt} lap {lap}" if lap else wording.salt
+
+
+def _renderer(wording: Wording, filler: Filler, api: str, model: str | None, lap: int) -> Renderer:
+    template = wording.templates.get(template_key(api, model), Template())
+    return Renderer(APIS[api], template, filler, _salt(wording, lap))
+
+
+def _was_streamed(row: Row, options: Json) -> bool:
+    if row.options is not None:
+        return bool(options.get("stream"))
+    return row.ttft_ns is not None or row.duration_ns is None or row.status not in (None, "ok")
