@@ -160,6 +160,13 @@ def test_copies_share_the_system_prompts_and_nothing_else(chat):
     assert after == {"system": 3, "user": 1800, "assistant": 1200}
 
 
+def test_copies_do_not_repeat_a_conversation_that_two_users_had():
+    opening, later = [blocks("system", 1), blocks("user", 2)], [blocks("assistant", 3), blocks("user", 4)]
+    rows = [{"added": opening}, {"added": later, "base": 0}, {"added": opening}, {"added": later, "base": 2}]
+    scaled = transform.scale(frame([row | {"arrival_ns": n} for n, row in enumerate(rows)]), 2)
+    assert blocks_of(scaled)["block"].n_unique() == 1 + 2 * 3
+
+
 def test_scale_keeps_a_peak_and_the_end_of_a_lead_in():
     arrival = np.r_[np.arange(0, 3600, 2.0), np.arange(1200, 1500, 0.1)] * SECOND
     rows = read_trace(pl.DataFrame({"arrival_ns": arrival, "input_tokens": 9, "measured": arrival >= 600 * SECOND}))

@@ -62,10 +62,15 @@ class Sharing:
         return edit_field(added, "json", mark)
 
     def _common(self) -> pl.Series:
+        """The blocks that several conversations open with. A whole prompt is a user's own, even if others sent it."""
+        row, block, place = pl.col("row"), pl.col("block"), self.blocks["row"].to_numpy()
+        is_later = pl.lit((self._rows["base"].is_not_null() & self._rows["keep"].ne_missing(0)).gather(place))
+        own = block.filter(is_later | row.ne_missing(row.shift(-1))).implode()
+        after_own = row.eq_missing(pl.when(block.is_in(own)).then(row).forward_fill())
+        blocks = self.blocks.with_columns(user=self.conversations[place]).filter(~after_own)
         if not self.conversations.any():  # with nothing to compare it with, only a role can tell
-            return self.blocks.filter(pl.col("role").is_in(["system", "developer"]))["block"]
-        users = self.blocks.select("block", user=self.conversations[self.blocks["row"].to_numpy()])
-        spread = users.group_by("block").agg(first=pl.min("user"), last=pl.max("user"))
+            return blocks.filter(pl.col("role").is_in(["system", "developer"]))["block"]
+        spread = blocks.group_by("block").agg(first=pl.min("user"), last=pl.max("user"))
         return spread.filter(pl.col("first") != pl.col("last"))["block"]
 
     def _places_to_mark(self, common: set[int]) -> Ints:
