@@ -26,7 +26,7 @@ class Episode:
     peak_s: float
     to_s: float
     peak_backlog: int
-    offered_per_s: float  # while it grew
+    offered_per_s: float | None  # while it grew; None if all came at once
     sustained_per_s: float
     drained: bool  # while requests were still arriving
     clear: bool  # it grew by more than chance explains
@@ -39,52 +39,64 @@ def open_at(starts: Times, ends: Times, times: Times) -> NDArray[np.int64]:
     return np.searchsorted(np.sort(starts), times, "right") - np.searchsorted(np.sort(ends), times, "right")
 
 
-def _allowed(took: pl.Expr, size: pl.Expr, window: int) -> pl.Expr:
-    """The time after which a phase of a request is overdue. It has a fixed part and one that grows with its size."""
+def _excess(took: pl.Expr, size: pl.Expr, window: int) -> pl.Expr:
+    """By how much a phase of a request was overdue. It may take a fixed time, or one that grows with its size."""
     served = pl.when(metrics.is_ok() & (took > 0)).then(took)
     quiet = pl.max_horizontal(served.quantile(0.05), size * (served / size.clip(1)).quantile(0.05))
-    calmest = (served / quiet).drop_nulls().rolling_median(window).min().fill_null(1)
-    return (2 * calmest * quiet).fill_null(0) + _JITTER_NS
+    slowdown = (served / quiet).drop_nulls()
+    # However heavy the load, the first few found the server empty.
+    calmest = pl.min_horizontal(slowdown.rolling_quantile(0.75, window_size=window).min(), slowdown.head(4).max())
+    return (took - (2 * calmest * quiet).fill_null(0) - _JITTER_NS).clip(0)
 
 
 def _timed(requests: pl.DataFrame, window: int) -> pl.DataFrame:
-    """Each request's two phases, before its first token and after, in the order in which they were wanted."""
+    """When each request was queued, and when its output was overdue, in the order in which they were wanted."""
     # The client's lateness is no backlog of the server's, but time at a gate is.
     start = pl.col("due_ns") + (pl.col("sent_ns") - pl.col("released_ns")).fill_null(0)
     end = pl.max_horizontal("end_ns", start)
-    not_streamed = metrics.is_ok() & pl.col("first_token_ns").is_null()
-    first = pl.when(not_streamed).then(start).otherwise(pl.coalesce("first_token_ns", end))
+    whole = metrics.is_ok() & pl.col("first_token_ns").is_null()
     prompt = pl.coalesce(metrics.uncached_tokens(), "input_tokens", "asked_input_tokens", 1)
     reply = pl.coalesce("output_tokens", "asked_output_tokens", 1)
-    rows = requests.with_columns(start=start, first=first, end=end).sort("start")
+    rows = requests.with_columns(start=start, first=pl.coalesce("first_token_ns", end), end=end).sort("start")
     wait, decode = pl.col("first") - pl.col("start"), pl.col("end") - pl.col("first")
-    rows = rows.with_columns(
-        first_due=pl.min_horizontal("first", pl.col("start") + _allowed(wait, prompt, window)),
-        end_due=pl.min_horizontal("end", pl.col("first") + _allowed(decode, reply, window)),
-    ).with_columns(delay=pl.col("first") - pl.col("first_due") + pl.col("end") - pl.col("end_due"))
+    streamed_wait = _excess(pl.when(~whole).then(wait), prompt, window)
+    queued = pl.coalesce(streamed_wait, _excess(pl.when(whole).then(wait), reply, window))
+    # One that was cut off in the queue was there to the end.
+    never_served = metrics.is_cut_off() & pl.col("first_token_ns").is_null() & (pl.col("queued") > 0)
+    rows = rows.with_columns(queued=queued, slow=_excess(decode, reply, window))
+    rows = rows.with_columns(queued=pl.when(never_served).then(wait).otherwise("queued"))
     # A closed loop hides its backlog in sessions that are held back. Only slip that delays caused is counted:
     # --speed shortens the pauses and not the replies, so even an idle server slips.
+    delay = pl.col("queued") + pl.col("slow")
     slip = (pl.col("due_ns") - pl.col("planned_ns")).fill_null(0).clip(0)
-    held = pl.min_horizontal(slip, pl.col("delay").cum_sum().over("session") - pl.col("delay"))
+    held = pl.min_horizontal(slip, delay.cum_sum().over("session") - delay).round()
     return rows.select(
-        pl.col("start", "first_due", "first", "end_due", "end").cast(pl.Float64),
         "measured",
         wanted=pl.col("start") - held,
+        queued_until=pl.col("start") + pl.col("queued"),
+        slow_from=pl.col("end") - pl.col("slow"),
+        end=pl.col("end").cast(pl.Float64),
         ok=metrics.is_ok(),
         root=pl.col("turn").fill_null(1) == 1,
-        delayed=pl.col("delay") + held > 0.1 * (pl.col("end") - pl.col("start")),
-    ).sort("wanted")
+        delayed=delay + held > 0.1 * (wait + decode),
+    ).sort("wanted", "end")
+
+
+def _backlog(rows: pl.DataFrame) -> NDArray[np.int64]:
+    """The overdue requests that each request found, counting itself."""
+    wanted, until, slow_from, end = (rows[name].to_numpy() for name in ("wanted", "queued_until", "slow_from", "end"))
+    queued = until > wanted
+    left = np.searchsorted(np.sort(until[queued]), wanted, "right")
+    return open_at(slow_from, end, wanted) + np.cumsum(queued, dtype=np.int64) - left.astype(np.int64)
 
 
 def find_episodes(requests: pl.DataFrame) -> list[Episode]:
     """Stretches in which most requests were overdue, and that reach into the measured part of the run."""
     window = min(max(requests.height // 100, 9), 201) | 1
     rows = _timed(requests, window)
+    backlog = _backlog(rows)
     wanted, ends, measured, ok = (rows[name].to_numpy() for name in ("wanted", "end", "measured", "ok"))
-    overdue_from = np.concatenate([rows[name].to_numpy() for name in ("wanted", "first_due", "end_due")])
-    overdue_to = np.concatenate([rows[name].to_numpy() for name in ("start", "first", "end")])
-    backlog = open_at(overdue_from, overdue_to, wanted)
-    served = np.sort(ends[ok])
+    served, owed = np.sort(ends[ok]), ok.cumsum()
     first, last = (int(index) for index in np.flatnonzero(measured)[[0, -1]])
     # Once no new session starts the load tapers off, and any backlog drains.
     roots = np.flatnonzero(rows["root"].to_numpy() & measured)
@@ -94,16 +106,20 @@ def find_episodes(requests: pl.DataFrame) -> list[Episode]:
     mostly_delayed = rows["delayed"].cast(pl.Float64).rolling_mean(window, center=True, min_samples=1) > 0.5
     congested = (backlog > 0) & (mostly_delayed.to_numpy() | (backlog >= window))
     edges = np.flatnonzero(np.diff(congested[: last + 1], prepend=False, append=False))
-    episodes = []
+    episodes, calm_since = [], 0
     for low, high in zip(edges[::2], edges[1::2] - 1, strict=True):
         peak = low + int(backlog[low : high + 1].argmax())
         if high < first or backlog[peak] < _LEAST_BACKLOG:
             continue
         standing = [end for end in (taper, last) if low < end <= high and 2 * backlog[end] >= backlog[peak]]
-        sustained = _sustained_rate(served, wanted[(low + peak) // 2], int(ok[: high + 1].sum()))
-        # It began where arrivals started to outrun that rate.
-        onset = low + int(np.argmin(np.arange(low, peak + 1) - sustained * wanted[low : peak + 1]))
+        sustained = _sustained_rate(served, wanted[(low + peak) // 2], int(owed[high]))
+        onset = _outran(wanted, sustained, low, peak)
         began = max(wanted[onset], wanted[first])
+        clear = _beyond_chance(backlog[onset : peak + 1]) and not _levels_off(backlog[onset : [*standing, high][0] + 1])
+        if clear and standing:
+            # A server with room for a large batch fills it before anything is overdue.
+            onset = _outran(wanted, sustained, calm_since, peak)
+        calm_since, grew_ns = high if clear else calm_since, wanted[peak] - wanted[onset]
         cleared = min(ends[low : high + 1].max(), wanted[high + 1] if high < last else np.inf)
         episodes.append(
             Episode(
@@ -111,10 +127,10 @@ def find_episodes(requests: pl.DataFrame) -> list[Episode]:
                 peak_s=float(wanted[peak] / SECOND),
                 to_s=float(cleared / SECOND),
                 peak_backlog=int(backlog[peak]),
-                offered_per_s=float((peak - onset) * SECOND / max(wanted[peak] - wanted[onset], MS)),
+                offered_per_s=float((peak - onset) * SECOND / grew_ns) if grew_ns > MS else None,
                 sustained_per_s=sustained * SECOND,
                 drained=not standing,
-                clear=_beyond_chance(backlog[onset : peak + 1]),
+                clear=clear,
                 share_of_run=float(np.clip((wanted[high] - began) / run_ns, 0, 1)),
                 growing_share=float(np.clip((wanted[peak] - began) / run_ns, 0, 1)),
             )
@@ -129,6 +145,11 @@ def _sustained_rate(served: Times, since: float, owed: int) -> float:
     return float(len(finished) / max(finished[-1] - since, 1)) if len(finished) else 0.0
 
 
+def _outran(wanted: Times, rate: float, low: int, high: int) -> int:
+    """The request, between these two, from which on arrivals outran the rate."""
+    return low + int(np.argmin(np.arange(low, high + 1) - rate * wanted[low : high + 1]))
+
+
 def _beyond_chance(backlog: NDArray[np.int64]) -> bool:
     """A queue that is just keeping up wanders by about the root of its arrivals, and by less if they are regular."""
     arrivals, growth = len(backlog), int(backlog[-1] - backlog[0])
@@ -136,3 +157,11 @@ def _beyond_chance(backlog: NDArray[np.int64]) -> bool:
         return False
     steps = np.diff(backlog[np.linspace(0, arrivals - 1, 11).astype(int)])
     return growth > min(2.5 * math.sqrt(arrivals), 5 * float(np.std(steps, ddof=1)) * math.sqrt(len(steps)))
+
+
+def _levels_off(backlog: NDArray[np.int64]) -> bool:
+    """A batch that grew to suit a higher load, and stayed, is slower but is keeping up."""
+    if backlog.max() > 0.1 * len(backlog):
+        return False
+    _, middle, late = (third.mean() for third in np.array_split(backlog, 3))
+    return bool(0.7 * middle < late < 1.3 * middle)

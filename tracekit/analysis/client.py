@@ -41,7 +41,7 @@ def judge_client(requests: pl.DataFrame) -> Client:
         for share, least, ms, part in _TOO_LATE
     ):
         faults.append(f"it sent late (p99 {number(seen['p99'])} ms, connecting included)")
-    if _common(seen["flagged"], sent, _LEAST_REQUESTS):
+    if _common(seen["flagged"], sent, _LEAST_REQUESTS) or 0 < sent <= 10 * seen["flagged"]:
         faults.append(f"it read a first or last token late in {percent(seen['flagged'] / sent)} of requests")
     if _common(seen["merged"], seen["chunks"], _LEAST_CHUNKS):
         faults.append(f"{percent(seen['merged'] / seen['chunks'])} of chunks share a stamp because it read late")
@@ -53,7 +53,7 @@ def judge_client(requests: pl.DataFrame) -> Client:
             "Give it idle cores and more --workers, or lower the load."
         )
     else:
-        words = "tracekit kept up." if sent else "Nothing was sent."
+        words = "tracekit kept up." if sent else "No request is in the log, so there is nothing to judge."
     return Client("behind" if faults else "ok", words, seen["p99"], seen["flagged"], seen["merged"], seen["own"])
 
 

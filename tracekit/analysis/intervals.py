@@ -15,6 +15,9 @@ BLOCKS = 10
 _T_975 = (12.71, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's t, from 1 degree of freedom
 _ENOUGH_BEYOND = 10  # samples above a percentile
 _BINS_PER_E = 10_000
+# A run that happened to miss the long queues has both low figures and a low spread, so intervals reach further up.
+# benchmarks/verdicts.py measures the coverage that this gives.
+_UPWARD = 1.8
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]
@@ -65,10 +68,8 @@ class Sample:
         return float((residuals**2).sum()) * blocks / (blocks - 1) / self.count**2
 
     def mean_interval(self) -> Interval:
-        """Longer upwards: a run that happened to miss the long queues has both a low mean and a low spread."""
         half = self._t * math.sqrt(self._variance_of_mean(self.values))
-        skew = 1 + min(2 * half / self.mean, 2) if self.mean > 0 else 1
-        return max(self.mean - half, float(self.values[0])), self.mean + half * skew
+        return max(self.mean - half, float(self.values[0])), self.mean + half * _UPWARD
 
     def _effective_count(self, share: float) -> float:
         """How many independent samples would place this quantile as well."""
@@ -82,12 +83,12 @@ class Sample:
         pull = self._t**2 / count
         middle = (share + pull / 2) / (1 + pull)
         half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-        low, high = self.quantile(middle - half), self.quantile(middle + half)
+        low, value, high = map(self.quantile, (middle - half, share, middle + half))
         if share > 0.5 and count * (1 - share) < _ENOUGH_BEYOND:
             # The truth may lie beyond all that was seen. Queues have exponential tails, so carry this one on.
             scale = (self.quantile(0.95) - self.quantile(0.5)) / math.log(10)
-            high = max(high, self.quantile(share) + scale * math.log((1 - share) / (1 - middle - half)))
-        return low, high
+            high = max(high, value + scale * math.log((1 - share) / (1 - middle - half)))
+        return low, value + (high - value) * _UPWARD
 
     def summary(self) -> dict[str, Any]:
         """`few_samples` lists the percentiles that have under ten samples above them."""

@@ -9,6 +9,7 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.backlog import Episode, find_episodes
 from tracekit.analysis.phases import Full, Span, full_period, steady_span
+from tracekit.analysis.view import number
 from tracekit.units import SECOND, format_time
 
 LEAST_REQUESTS = 50
@@ -57,19 +58,15 @@ def _time(seconds: float) -> str:
     return format_time(seconds * SECOND)
 
 
-def _rate(per_s: float) -> str:
-    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
-
-
 def _overloaded(episodes: list[Episode]) -> Load | None:
     lasting = [episode for episode in episodes if not episode.drained and episode.share_of_run >= 0.1]
     if not lasting and sum(episode.growing_share for episode in episodes) <= 0.5:
         return None
     worst = max(lasting or episodes, key=lambda episode: episode.peak_backlog)
+    offered = f"{number(worst.offered_per_s)} requests/s were offered" if worst.offered_per_s else "they came at once"
     words = (
-        f"From {_time(worst.from_s)} the backlog grew, to {worst.peak_backlog:,} requests: "
-        f"{_rate(worst.offered_per_s)} requests/s were offered and the server sustained "
-        f"{_rate(worst.sustained_per_s)}. These latencies measure the run's length, not the server."
+        f"From {_time(worst.from_s)} the backlog grew, to {worst.peak_backlog:,} requests: {offered} and the server "
+        f"sustained {number(worst.sustained_per_s)}/s. These latencies measure the run's length, not the server."
     )
     return Load("overloaded", words, worst.from_s, worst.offered_per_s, worst.sustained_per_s)
 
@@ -91,7 +88,7 @@ def _shedding(measured: pl.DataFrame) -> Load | None:
     offered, sustained = (requests * SECOND / (last - first) for requests in (since.height, ok))
     words = (
         f"From {format_time(first)} the server refused or timed out {count / since.height:.0%} of the requests: "
-        f"{_rate(offered)} requests/s were offered and it sustained {_rate(sustained)}."
+        f"{number(offered)} requests/s were offered and it sustained {number(sustained)}."
     )
     return Load("overloaded", words, first / SECOND, offered, sustained)
 
@@ -131,8 +128,8 @@ def _saturated(measured: pl.DataFrame) -> Load:
     if full is None:
         return Load("saturated", f"{words} The run ended as soon as it had filled the server, so run it for longer.")
     words += (
-        f" While full, the server finished {_rate(full.requests_per_s)} requests/s and "
-        f"{_rate(full.output_tokens_per_s)} output tokens/s, for {_time(full.to_s - full.from_s)}: "
+        f" While full, the server finished {number(full.requests_per_s)} requests/s and "
+        f"{number(full.output_tokens_per_s)} output tokens/s, for {_time(full.to_s - full.from_s)}: "
         f"{'far' if full.outlasted_filling else 'not far'} longer than the {_time(full.fill_s)} that filling it took."
     )
     return Load("saturated", words, full=full)

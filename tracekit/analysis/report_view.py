@@ -25,9 +25,10 @@ _MOST_EPISODES, _MOST_GROUPS = 5, 50
 def report_view(info: RunInfo, figures: Figures, *, quote_errors: bool = True) -> View:
     """A server's error can echo a prompt, so a view that is for sharing leaves out `quote_errors`."""
     load, client = figures["load"], figures["client"]
+    client_tone: Tone = "bad" if client["verdict"] != "ok" else "plain" if client["lateness_p99_ms"] is None else "good"
     parts: list[Line | Table] = [
         Line(load["verdict"], load["words"], _TONES[load["verdict"]]),
-        Line(f"client {client['verdict']}", _client(figures), "good" if client["verdict"] == "ok" else "bad"),
+        Line(f"client {client['verdict']}", _client(figures), client_tone),
         *_slos(figures),
         *(Line("note", note["text"], "warn") for note in figures["notes"]),
         *_requests(figures, quote_errors),
