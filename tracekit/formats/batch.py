@@ -13,7 +13,7 @@ def recognises(source: Source) -> bool:
     body = source.first.get("body", source.first)
     return (
         isinstance(body, dict)
-        and bool("custom_id" in source.first or api_of_body(body))
+        and bool("custom_id" in source.first or ("model" in body and api_of_body(body)))
         and not ANY_LOG.recognises(source)
     )
 

@@ -35,8 +35,8 @@ _STATUSES = {
     "ok": r"ok|success(ful)?|succeeded|completed?|done|finished|2\d\d",
     "cancelled": r"cancell?ed|aborted|499",
     "retried": "retried",
-    "failed": r"fail(ed|ure)?|error|timeout|timed.out|408|429|5\d\d",
-    "rejected": r"rejected|4\d\d",
+    "failed": r"fail(ed|ure)?|error|timeout|timed.out|5\d\d",
+    "rejected": r"rejected|[34]\d\d",
 }
 
 
@@ -77,7 +77,12 @@ def counts(values: pl.Series) -> pl.Series:
 
 def id_lists(values: pl.Series) -> pl.Series:
     """Lists of 64-bit ids, signed or not, from `[1, 2, 3]`."""
-    ids = pl.first().str.extract_all(r"[^\s,;\[\]\"]+").cast(pl.List(pl.Int128), strict=False)
+    ids = (
+        pl.first()
+        .str.replace_all(r"\.0\b", "")
+        .str.extract_all(r"[^\s,;\[\]\"]+")
+        .cast(pl.List(pl.Int128), strict=False)
+    )
     wrapped = ids.list.eval(((pl.element() + 2**63) % 2**64 - 2**63).cast(pl.Int64))
     return values.to_frame().select(pl.when(ids.list.count_matches(None) == 0).then(wrapped)).to_series()
 
@@ -138,11 +143,8 @@ def time_readings(
         return {"": lambda times: _within(times.dt.cast_time_unit("us").to_physical(), 0, _LATEST_NS // 1000) * 1000}
     opening = values.head(1)
     size = _number(opening, ".").fill_null(_number(opening, ",")).cast(pl.Float64).abs().item()
-    if size is None or (source.options.time_format and _dates(opening, source.options.time_format).item()):
-        spellings = (" ".join(parts) + zone for *parts, zone in product(_DATES, _CLOCKS, ("", "%#z")))
-        forms = [source.options.time_format] if source.options.time_format else spellings
-        fitting = [form for form in forms if _dates(opening, form).item() is not None]
-        return {f"--time-format '{form}'": partial(_dates, form=form) for form in fitting}
+    if size is None or (source.options.time_format and _date_readings(opening, source.options.time_format)):
+        return _date_readings(opening, source.options.time_format)
     if unit is None:
         # A number as large as a Unix time gives its unit away.
         unit = next(
@@ -180,15 +182,40 @@ def _scaled(values: pl.Series, *, unit_ns: int, mark: str) -> pl.Series:
     return billionths.to_frame().select(pl.first() * unit_ns // SECOND).to_series().cast(pl.Int64)
 
 
-def _dates(values: pl.Series, form: str) -> pl.Series:
-    """A time without a zone is taken as UTC."""
-    times = values.str.to_datetime(form, time_unit="us", strict=False, cache=False)
-    if times.null_count() > values.null_count():
-        tidy = values.str.replace(r"(\d)T(\d)|(/\d{4}):(\d\d:)", "$1$3 $2$4").str.replace(r"(:\d\d),(\d)", "$1.$2")
-        tidy = tidy.str.replace(r"^[A-Za-z]+day,? |^[A-Z][a-z]{2}, ", "").str.replace_all(r"(,|\s)+", " ")
-        tidy = tidy.str.replace(r" ?(UTC|GMT)$", "Z")
-        times = times.fill_null(tidy.str.to_datetime(form, time_unit="us", strict=False, cache=False))
-    return _within(times.to_physical(), 0, _LATEST_NS // 1000) * 1000
+def _date_readings(opening: pl.Series, asked: str | None) -> dict[str, Reading]:
+    forms = [asked] if asked else [f"{day} {clock}{zone}" for day, clock, zone in product(_DATES, _CLOCKS, ("", "%#z"))]
+    try:
+        tried = (
+            pl.concat([opening, _tidy(opening)]).to_frame().select(**{form: _dates(pl.first(), form) for form in forms})
+        )
+    except pl.exceptions.PolarsError:
+        raise InputError(
+            f"--time-format: {asked!r} is not a form of date. Write it like '%d/%m/%Y %H:%M:%S'."
+        ) from None
+    fitting = [times.name for times in tried if times.count()]
+    return {f"--time-format '{form}'": partial(_read_dates, form=form) for form in fitting}
+
+
+def _read_dates(values: pl.Series, form: str) -> pl.Series:
+    # Tidying is slow, and ISO dates need none.
+    as_written = form.replace("%d %H", "%dT%H") if str(values.first())[10:11] == "T" else form
+    times = values.to_frame().select(_dates(pl.first(), as_written)).to_series()
+    if times.null_count() == values.null_count():
+        return times
+    return times.fill_null(_tidy(values).to_frame().select(_dates(pl.first(), form)).to_series())
+
+
+def _tidy(dates: pl.Series) -> pl.Series:
+    """With one space between the date and the time, and without a weekday or a name for UTC."""
+    dates = dates.str.replace(r"(\d)T(\d)|(/\d{4}):(\d\d:)", "$1$3 $2$4").str.replace(r"(:\d\d),(\d)", "$1.$2")
+    dates = dates.str.replace(r"^[A-Za-z]+day,? |^[A-Z][a-z]{2}, ", "").str.replace_all(r"[,\s]+", " ")
+    return dates.str.replace(r" ?(UTC|GMT)$", "Z")
+
+
+def _dates(text: pl.Expr, form: str) -> pl.Expr:
+    """A time without a zone is taken as UTC. Parsed in microseconds, since nanoseconds wrap round on a stray year."""
+    micros = text.str.to_datetime(form, time_unit="us", strict=False, cache=False).to_physical()
+    return pl.when(micros.is_between(0, _LATEST_NS // 1000)).then(micros * 1000)
 
 
 def _within(numbers: pl.Series, low: int, high: int) -> pl.Series:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -13,10 +12,8 @@ from tracekit.formats.source import Source
 from tracekit.limits import MAX_TIME_NS
 from tracekit.trace.link import Exchange, link_exchanges
 from tracekit.wire.apis import APIS, api_at
-from tracekit.wire.body import BodyReader
 from tracekit.wire.jsonio import Json, loads
-from tracekit.wire.reply import Reply, string
-from tracekit.wire.sse import EventTooLargeError
+from tracekit.wire.reply import string
 
 NOT_LLM_CALLS = "calls that do not generate text, left out"
 
@@ -71,33 +68,6 @@ def api_of_body(body: Json) -> str | None:
     if "messages" in body:
         return "messages" if "system" in body or "anthropic_version" in body else "chat"
     return next((name for name in ("completions", "responses") if APIS[name].messages_field in body), None)
-
-
-def with_reply(call: Exchange, data: bytes) -> Exchange:
-    """The exchange with what its reply's body, streamed or not, says. Counts that it had already stand."""
-    reader = BodyReader(APIS[call.api])
-    with suppress(EventTooLargeError):
-        reader.feed(data)
-        reader.close()
-    reply: Reply = reader.reply
-    failed = reply.error is not None or (reply.frames and reader.fault())
-    call = replace(call, status="failed") if failed and call.status in ("ok", None) else call
-    if not reply.frames:
-        return call
-    guesses = call.output_tokens is None and reply.output_tokens is None
-    return replace(
-        call,
-        reply=reply.messages() if reply.output_chars or not failed else (),
-        input_tokens=_first(call.input_tokens, reply.input_tokens),
-        output_tokens=_first(call.output_tokens, reply.output_tokens, reply.estimated_output_tokens()),
-        cached_tokens=_first(call.cached_tokens, reply.cached_tokens),
-        tokens_source="estimate" if guesses else call.tokens_source,
-        response_id=reply.response_id,
-    )
-
-
-def _first(*counts: int | None) -> int | None:
-    return next((count for count in counts if count is not None), None)
 
 
 def parsed(value: Any) -> Any:

@@ -1,17 +1,17 @@
-"""HTTP Archives, as browsers, mitmproxy and Polly.JS write them. Of URLs and headers, nothing is kept."""
+"""HTTP Archives, as browsers, mitmproxy and Polly.JS write them. Of the headers, only a session's name is kept."""
 
 from base64 import b64decode
+from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
 import polars as pl
-import pyarrow as pa
 
-from tracekit.formats.cells import status_of
-from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_url, linked, parsed, unix_ns, with_reply
+from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_url, linked, parsed, unix_ns
 from tracekit.formats.source import Source, codec_of
-from tracekit.limits import MAX_BODY_BYTES, MAX_TIME_NS
+from tracekit.limits import MAX_TIME_NS
+from tracekit.trace.capture import Capture, to_exchange
 from tracekit.trace.link import Exchange
 from tracekit.trace.messages import utf8
 from tracekit.units import MS
@@ -36,9 +36,6 @@ class _Message(msgspec.Struct, rename="camel"):
     headers: list[_Header] = []
     post_data: _Content | None = None
     content: _Content | None = None
-
-    def header(self, *names: str) -> str:
-        return next((str(header.value) for header in self.headers if header.name.lower() in names), "")
 
 
 class _Entry(msgspec.Struct, rename="camel"):
@@ -65,42 +62,43 @@ def _exchange(source: Source, entry: _Entry, at: int) -> Exchange | None:
     if request.method.upper() != "POST" or not api:
         source.count(NOT_LLM_CALLS)
         return None
+    start_ns = unix_ns(entry.started_date_time)
     try:
-        sent, answered = _bytes(request, request.post_data), _bytes(response, response.content)
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise source.error(f"has a body that cannot be decoded: {error}.", at) from None
-    body = parsed(sent.decode(errors="replace"))
-    if not isinstance(body, dict):
+        (body, body_encoding), (reply, reply_encoding) = _payload(request), _payload(response)
+    except ValueError:
+        raise source.error("has a body that is not the base64 that it claims to be.", at) from None
+    capture = Capture(
+        api,
+        start_ns,
+        headers=_headers(request) | {"content-encoding": body_encoding},
+        body=[body],
+        http_status=response.status if response.status > 0 else None,
+        hung_up=response.status <= 0,
+        reply=[reply],
+        reply_encoding=reply_encoding,
+        # No time to first token: `timings.wait` ends with the headers, or in some writers with the body.
+        end_ns=None if entry.time is None or entry.time < 0 else start_ns + round(entry.time * MS),
+    )
+    try:
+        call = to_exchange(capture)
+    except ValueError:
         source.count("calls saved without a JSON body, left out")
         return None
-    start_ns = unix_ns(entry.started_date_time)
-    call = Exchange(
-        api=api,
-        body=body,
-        start_ns=start_ns,
-        # `timings.wait` is no time to first token: it ends with the headers, or in some writers with the body.
-        end_ns=None if entry.time is None or entry.time < 0 else start_ns + round(entry.time * MS),
-        status=status_of(str(response.status)) or "failed",
-        session=request.header("x-session-id", "session_id", "x-claude-code-session-id") or None,
-        retry=request.header("x-stainless-retry-count") not in ("", "0"),
-    )
-    return with_reply(call, answered) if call.status == "ok" else call
+    source.count(NOT_LLM_CALLS, not call)
+    # Browsers often save no text for a stream, which is no fault of the server's.
+    return replace(call, status="ok") if call and not reply and response.status == 200 else call
 
 
-def _bytes(message: _Message, content: _Content | None) -> bytes:
-    if not content or not content.text:
-        return b""
-    if content.encoding != "base64":
-        return utf8(content.text)
-    # Polly.JS writes a list of pieces, which are still compressed.
-    pieces = parsed(content.text) if content.text.startswith("[") else None
+def _headers(message: _Message) -> dict[str, str]:
+    return {header.name.lower(): str(header.value) for header in message.headers}
+
+
+def _payload(message: _Message) -> tuple[bytes, str]:
+    """The bytes, and how they are still compressed. The header may stand over bytes that were decoded."""
+    content = message.post_data or message.content
+    if not content or not content.text or content.encoding != "base64":
+        return utf8((content and content.text) or ""), ""
+    pieces = parsed(content.text) if content.text.startswith("[") else None  # Polly.JS writes a list
     data = b"".join(b64decode(str(piece)) for piece in pieces or [content.text])
-    # A content-encoding header may stand over bytes that are already decoded, and Brotli has no signature.
-    is_brotli = message.header("content-encoding") == "br" and not data.lstrip().startswith((b"{", b"data:", b"event:"))
-    if not (codec := codec_of(data) or ("brotli" if is_brotli else None)):
-        return data
-    with pa.input_stream(pa.py_buffer(data), codec) as stream:
-        unpacked: bytes = stream.read(MAX_BODY_BYTES)
-        if stream.read(1):
-            raise ValueError(f"it unpacks to over {MAX_BODY_BYTES >> 20} MB")
-    return unpacked
+    is_plain = data.lstrip().startswith((b"{", b"data:", b"event:", b":"))
+    return data, "" if is_plain else codec_of(data) or _headers(message).get("content-encoding", "")

@@ -157,7 +157,7 @@ def _times(source: Source, span: _Span) -> tuple[int, int | None]:
     def moment(value: Any) -> int:
         if isinstance(value, float) and 0 <= value < 2**62:  # a tool in JavaScript has been at it
             return int(value)
-        is_date = isinstance(value, str) and "-" in value
+        is_date = isinstance(value, str) and not value.isdecimal()
         return unix_ns(source.convert(value, datetime, span.at)) if is_date else source.convert(value, int, span.at)
 
     fields = span.fields

@@ -5,16 +5,18 @@ from dataclasses import replace
 import polars as pl
 
 from tracekit.formats.cells import translated
-from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_body, api_of_url, linked, parsed, with_reply
+from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_body, api_of_url, linked, parsed
 from tracekit.formats.hash_ids import with_blocks
 from tracekit.formats.sessions import with_parents
 from tracekit.formats.source import Source
+from tracekit.trace.capture import Capture, to_exchange
 from tracekit.trace.content import Row
 from tracekit.trace.link import Exchange
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.apis import APIS
+from tracekit.wire.jsonio import dumps
 
-_AS_LOGGED = ("ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "tokens_source", "group", "session")
+_AS_LOGGED = ("status", "ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "group", "session")
 
 
 def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.DataFrame:
@@ -23,7 +25,7 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
     Times stay on the file's own clock.
     """
     if "request_id" in rows.columns:
-        is_first = pl.struct("request_id", "arrival_ns").is_first_distinct() | pl.col("request_id").is_null()
+        is_first = pl.struct(pl.exclude("at", "hash_ids")).is_first_distinct() | pl.col("request_id").is_null()
         rows = _kept(source, rows, is_first, "repeated rows, left out")
     if "api" in rows.columns:
         apis = translated(rows["api"], _api_named)
@@ -77,24 +79,28 @@ def _exchange(source: Source, row: Row) -> Exchange | None:
     if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else "chat")):
         source.count(NOT_LLM_CALLS)
         return None
-    known = {name: row[name] for name in _AS_LOGGED if name in row}
-    call = Exchange(
-        api=api,
-        body=body,
-        start_ns=row["arrival_ns"],
-        end_ns=None if row.get("duration_ns") is None else row["arrival_ns"] + row["duration_ns"],
-        status=row.get("status"),
-        **known,
-    )
-    if not (text := row.get("reply")):
-        return call
+    call = Exchange(api=api, body=body, start_ns=row["arrival_ns"], status=None, tokens_source=row["tokens_source"])
+    logged = {name: row[name] for name in _AS_LOGGED if row.get(name) is not None}
+    if "output_tokens" in logged:
+        logged["tokens_source"] = call.tokens_source
+    if row.get("duration_ns") is not None:
+        logged["end_ns"] = call.start_ns + row["duration_ns"]
+    return replace(_with_reply(call, row.get("reply") or ""), **logged)
+
+
+def _with_reply(call: Exchange, text: str) -> Exchange:
+    """A log may hold the reply's whole body, its messages, or its bare text."""
     reply = parsed(text)
-    reply = [reply] if isinstance(reply, dict) and "role" in reply and "usage" not in reply else reply
-    if isinstance(reply, list):
-        return replace(call, reply=reply)
-    if isinstance(reply, dict) or text.lstrip().startswith(("data:", "event:")):
-        return with_reply(call, text.encode())
-    return replace(call, reply=[APIS[api].message("assistant", text)])
+    if isinstance(reply, dict) and "role" in reply and "usage" not in reply:
+        return replace(call, reply=[reply])
+    if isinstance(reply, list) or not text:
+        return replace(call, reply=reply or ())
+    if not isinstance(reply, dict) and not text.lstrip().startswith(("data:", "event:")):
+        return replace(call, reply=[APIS[call.api].message("assistant", text)])
+    decoded = to_exchange(Capture(call.api, call.start_ns, body=[dumps(call.body)], reply=[text.encode()]))
+    if not decoded or not (decoded.reply or (isinstance(reply, dict) and reply.get("error"))):
+        return call
+    return decoded
 
 
 def _kept(source: Source, rows: pl.DataFrame, wanted: pl.Expr, others: str) -> pl.DataFrame:

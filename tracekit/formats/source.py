@@ -25,6 +25,8 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is held whole, unlike lines
+_HEAD_BYTES = 4096
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".har"}
 _PIECE_CHARS = 8 << 20
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _BLANKS = re.compile(r"\s*")
@@ -53,11 +55,15 @@ class Source:
                 magic = file.read(4)
             self._codec = codec_of(magic)
             with pa.input_stream(path, self._codec) as stream:
-                self._head = stream.read(4096)
+                head = stream.read(_HEAD_BYTES)
         self.is_parquet = magic == b"PAR1"
-        self._encoding = json.detect_encoding(self._head)
-        opening = self._head.decode(self._encoding, errors="replace").lstrip()
-        self.is_json = bool(re.match(r"\{|\[\s*[{\[\]]", opening))
+        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh", b"\xfd7zXZ", b"PAR1")) and not self.is_parquet:
+            raise self.error("is a workbook or an archive. Save it as CSV, or unpack it.")
+        self._encoding = json.detect_encoding(head)
+        opening = head.decode(self._encoding, errors="replace").lstrip()
+        if not opening and len(head) < _HEAD_BYTES:
+            raise self.error("is empty.")
+        self.is_json = bool(re.match(r"\{|\[\s*[{\[\]]", opening) or _JSON_SUFFIXES & set(path.suffixes))
         self.unit = "row"  # what the numbers that name places in this file count
         self.has_times = True
         self.zero_ns: int | None = None  # where time begins, if not at the first request
@@ -164,7 +170,7 @@ def _is_json_lines(opening: str) -> bool:
     """Whether an object fills the first line. A lone line with a list under `data` is a document all the same."""
     first, *rest = opening.lstrip().split("\n", 1)
     try:
-        record = loads(first)
+        record = first.startswith("{") and loads(first)
     except ValueError:
         return False
     return isinstance(record, dict) and ("data" not in record or bool("".join(rest).strip()))

@@ -4,8 +4,10 @@ import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -30,15 +32,25 @@ class Header:
 
     def find(self, name: str) -> list[str]:
         """The columns of this name, or else of this name but for letter case, spaces and punctuation."""
-        return [name] if name in self.keys else [known for known in self.keys if plain(known) == plain(name)]
+        return [name] if name in self.keys else [known for known in self.keys if _plain(known) == _plain(name)]
 
 
-def plain(name: str) -> str:
+_HEADERS: WeakKeyDictionary[Source, list[Header]] = WeakKeyDictionary()  # every layout asks in turn
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def headers(source: Source) -> list[Header]:
     """What the header could be. In CSV that is any of the first lines, since a title may stand above it."""
+    if source not in _HEADERS:
+        _HEADERS[source] = _read_headers(source)
+    return _HEADERS[source]
+
+
+def _read_headers(source: Source) -> list[Header]:
     if source.is_parquet:
         schema = pl.scan_parquet(source.path, glob=False).collect_schema()
         return [Header(dict(_paths(schema)))]

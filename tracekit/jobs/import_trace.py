@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,7 @@ from tracekit.formats.readers import READERS, format_of
 from tracekit.formats.source import Options, Source
 from tracekit.limits import MAX_TOKENS
 from tracekit.outputs import StrPath
-from tracekit.trace.read import Trace
+from tracekit.trace.read import read_trace
 from tracekit.trace.schema import NOT_REPLAYED
 from tracekit.trace.transform import merge
 from tracekit.trace.write import claim_trace, is_trace, write_trace
@@ -46,11 +46,13 @@ class Imported:
         return str(self.path)
 
     def __str__(self) -> str:
-        rate = f"{self.requests / self.duration_s:,.4g} requests/s" if self.duration_s else "all at once"
+        rate = f"{self.requests / self.duration_s:,.4g} requests/s" if self.duration_s else "no rate"
+        output = "unknown" if self.output_tokens is None else f"{self.output_tokens:,}"
+        size = f"{_plural(self.requests, 'request')} in {_plural(self.sessions, 'session')}"
         lines = [
-            f"Wrote {self.path} from {', '.join(self.formats)}: {self.requests:,} requests"
-            f" in {self.sessions:,} sessions over {format_time(self.duration_s * SECOND)} ({rate})",
-            f"{self.input_tokens:,} input and {'unknown' if self.output_tokens is None else f'{self.output_tokens:,}'} output tokens",
+            f"Wrote {self.path} from {', '.join(self.formats)}: {size}",
+            f"span {format_time(self.duration_s * SECOND)}, {rate}",
+            f"{self.input_tokens:,} input and {output} output tokens",
             *(f"{what}: {number:,}" for what, number in self.counts.items()),
             *self.notes,
         ]
@@ -92,36 +94,31 @@ def import_trace(
             raise InputError(message)
     think_ns = parse_time(think_time, "--think-time", zero_ok=True)
     options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens, seed)
-    rng, counts = np.random.default_rng(seed), Counter[str]()
+    rng = np.random.default_rng(seed)
     with claim_trace(output, force=force, inputs=paths) as path:
-        formats, frames, starts, notes, untimed = [], [], [], [], []
-        for file in paths:
-            source = Source(file, options)
-            with _reading(source):
-                formats.append(format or format_of(source))
-                rows = READERS[formats[-1]].read(source)
-            if source.has_times and (tick_ns := timing.coarse_tick_ns(rows)):
-                rows = timing.spread_ticks(rows, tick_ns, rng) if spread else rows
-                effect = "requests were spread over each" if spread else "requests replay in bursts unless you --spread"
-                source.notes.append(f"timestamps move in ticks of {format_time(tick_ns)}: {effect}")
-            frames.append(rows)
-            starts.append(rows["arrival_ns"][0] if source.zero_ns is None else source.zero_ns)
-            counts += source.counts
-            notes += source.notes
-            untimed.append(not source.has_times)
+        files_read = [_read(Source(file, options), format, rng if spread else None) for file in paths]
         names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and the other files"
-        frames = timing.from_zero(frames, starts, names)
-        if rate is None and any(untimed):
-            if not all(untimed):
-                raise InputError(
-                    f"{paths[untimed.index(True)]} has no times, and other files do. Import it on its own."
-                )
+        frames = timing.from_zero([file.rows for file in files_read], [file.zero_ns for file in files_read], names)
+        formats, notes = [file.format for file in files_read], [note for file in files_read for note in file.notes]
+        counts = sum((file.counts for file in files_read), Counter[str]())
+        untimed = [file for file, read in zip(paths, files_read, strict=True) if not read.has_times]
+        del files_read
+        if untimed and rate is None:
+            if len(untimed) < len(paths):
+                raise InputError(f"{untimed[0]} has no times, and other files do. Import it on its own.")
             rate = DEFAULT_RATE
             notes.append(f"the source has no times: sessions start at --rate {rate:g}")
-        rows = frames.pop() if len(frames) == 1 and rate is None else _merged(frames, paths, rate, rng)
         origin = {"command": "import", "formats": formats, "files": [storable(file.name) for file in paths]}
-        write_trace(rows, path, origin)
+        try:
+            rows = _merged(frames, rate, rng)
+            write_trace(rows, path, origin)
+        except InputError as error:
+            raise InputError(f"{names} cannot be made a trace. In {error}") from None
     return _summary(rows, path, formats, counts, notes)
+
+
+def _plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _named_columns(column: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
@@ -136,24 +133,43 @@ def _named_columns(column: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
     return named
 
 
-@contextmanager
-def _reading(source: Source) -> Iterator[None]:
+class _File(NamedTuple):
+    format: str
+    rows: pl.DataFrame
+    zero_ns: int
+    has_times: bool
+    counts: Counter[str]
+    notes: list[str]
+
+
+def _read(source: Source, format: str | None, spreading: np.random.Generator | None) -> _File:
     if source.is_parquet and is_trace(source.path):
         raise source.error('is a trace already. "tracekit transform" merges and reshapes traces.')
     try:
-        yield
+        format = format or format_of(source)
+        rows = READERS[format].read(source)
     except RecursionError:
         raise source.error("nests too deeply.") from None
     except MemoryError:
         raise source.error("does not fit in memory. Split it.") from None
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError) as error:
-        raise source.error(f"cannot be read: {str(error).partition(chr(10))[0]}.") from None
+        reason = str(error).partition("\n")[0][:200]
+        raise source.error(f"cannot be read: {reason}.") from None
+    if source.has_times and (tick_ns := timing.coarse_tick_ns(rows)):
+        rows = timing.spread_ticks(rows, tick_ns, spreading) if spreading else rows
+        effect = "requests were spread over each" if spreading else "requests replay in bursts unless you --spread"
+        source.notes.append(f"timestamps move in ticks of {format_time(tick_ns)}: {effect}")
+    zero_ns = rows["arrival_ns"][0] if source.zero_ns is None else source.zero_ns
+    return _File(format, rows, zero_ns, source.has_times, source.counts, source.notes)
 
 
-def _merged(
-    frames: list[pl.DataFrame], paths: list[Path], rate: float | None, rng: np.random.Generator
-) -> pl.DataFrame:
-    rows = merge([Trace(rows, str(path)).frame() for rows, path in zip(frames, paths, strict=True)])
+def _merged(frames: list[pl.DataFrame], rate: float | None, rng: np.random.Generator) -> pl.DataFrame:
+    if rate is None and len(frames) == 1:
+        return frames[0]
+    if rate is None and not any("id" in rows.columns for rows in frames):
+        # Lengths alone have no ids to keep apart, and can be too many to spell out.
+        return pl.concat(frames, how="diagonal_relaxed").sort("arrival_ns", maintain_order=True)
+    rows = merge([read_trace(rows) for rows in frames])
     return rows if rate is None else timing.at_rate(rows, rate, rng)
 
 

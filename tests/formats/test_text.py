@@ -1,0 +1,221 @@
+import base64
+import gzip
+import json
+
+import pytest
+
+from tracekit import InputError
+from tracekit.trace.journal import JournalWriter, start_journal
+from tracekit.trace.link import Exchange, Linker
+from tracekit.units import MS, SECOND
+
+ASK, ANSWER, AGAIN = (
+    {"role": role, "content": text}
+    for role, text in (("user", "Name a river."), ("assistant", "The Danube."), ("user", "Another?"))
+)
+REPLY = {
+    "choices": [{"message": ANSWER, "finish_reason": "stop"}],
+    "usage": {"prompt_tokens": 9, "completion_tokens": 4},
+}
+
+
+def added(trace, row):
+    return [(json.loads(message["json"]), message["reply_to"]) for message in trace["added"][row]]
+
+
+def entry(second, messages, content, status=200, path="/v1/chat/completions?key=sk-SECRET"):
+    body = {"model": "m", "messages": messages, "api_key": "sk-SECRET"}
+    headers = [{"name": "Authorization", "value": "Bearer sk-SECRET"}]
+    return {
+        "startedDateTime": f"2025-01-01T00:00:0{second}.000Z",
+        "time": 500,
+        "request": {
+            "method": "POST",
+            "url": f"https://h{path}",
+            "headers": headers,
+            "postData": {"text": json.dumps(body)},
+        },
+        "response": {"status": status, "headers": [{"name": "content-encoding", "value": "gzip"}], "content": content},
+    }
+
+
+def test_har_turns_are_linked_whatever_the_encoding_and_no_key_is_kept(imported):
+    packed = gzip.compress(json.dumps(REPLY).encode())
+    pieces = json.dumps([base64.b64encode(piece).decode() for piece in (packed[:10], packed[10:])])
+    stream = 'data: {"choices":[{"delta":{"content":"Nile"},"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
+    entries = [
+        entry(2, [ASK, ANSWER, AGAIN], {"text": stream}),
+        entry(0, [ASK], {"encoding": "base64", "text": pieces}),
+        entry(3, [AGAIN], {"text": "{}"}, path="/v1/embeddings"),
+        entry(4, [AGAIN], {"text": "slow down"}, status=429),
+        entry(5, [ASK], {}),
+    ]
+    trace, summary = imported([{"log": {"entries": entries}}])
+    assert trace.select("parents", "think_ns", "output_tokens", "tokens_source", "status", "ttft_ns").rows() == [
+        ([], None, 4, "server", "ok", None),
+        ([0], 1500 * MS, 1, "estimate", "ok", None),
+        ([], None, None, "estimate", "rejected", None),
+        ([], None, None, "estimate", "ok", None),
+    ]
+    assert added(trace, 1) == [(ANSWER, 0), (AGAIN, None)]
+    assert "SECRET" not in trace.write_json()
+    assert summary.counts["calls that do not generate text, left out"] == 1
+    assert summary.path.stat().st_mode & 0o077 == 0
+
+
+def otlp(name, parent, start_s, end_s, **attributes):
+    typed = [
+        {
+            "key": f"gen_ai.{key}",
+            "value": {"intValue": str(value)} if isinstance(value, int) else {"stringValue": value},
+        }
+        for key, value in attributes.items()
+    ]
+    times = {
+        "startTimeUnixNano": f"{1_700_000_000 + start_s}000000000",
+        "endTimeUnixNano": f"{1_700_000_000 + end_s}000000000",
+    }
+    return {"traceId": "t", "spanId": name, "parentSpanId": parent, **times, "attributes": typed}
+
+
+def test_one_call_in_several_spans_counts_once_and_parts_become_chat_messages(imported):
+    asked = {"role": "user", "parts": [{"type": "text", "content": "Time?"}]}
+    called = {"role": "assistant", "parts": [{"type": "tool_call", "id": "c", "name": "now", "arguments": {"a": 1}}]}
+    result = {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c", "response": "noon"}]}
+    first = otlp(
+        "sdk", "frame", 0, 1, **{"input.messages": json.dumps([asked]), "output.messages": json.dumps([called])}
+    )
+    spans = [
+        otlp("agent", "", 0, 9, **{"operation.name": "invoke_agent", "usage.input_tokens": 99, "conversation.id": "s"}),
+        otlp("frame", "agent", 0, 1, **{"usage.input_tokens": 20, "usage.output_tokens": 5}),
+        first,
+        first,
+        otlp(
+            "next", "agent", 3, 4, **{"input.messages": json.dumps([asked, called, result]), "usage.prompt_tokens": 30}
+        ),
+        otlp(
+            "cut", "agent", 6, 7, **{"input.messages": '[{"role": "us', "usage.input_tokens": 50, "request.model": "m"}
+        ),
+    ]
+    trace, summary = imported([{"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}])
+    assert trace.select("session", "parents", "think_ns", "input_tokens", "model").rows() == [
+        ("s", [], None, 20, None),
+        ("s", [0], 2 * SECOND, 30, None),
+        ("s", [1], 2 * SECOND, 50, "m"),
+    ]
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": '{"a":1}'}}
+    assert added(trace, 1) == [
+        ({"role": "assistant", "content": None, "tool_calls": [call]}, 0),
+        ({"role": "tool", "tool_call_id": "c", "content": "noon"}, None),
+    ]
+    assert trace["options"][2] is None
+    assert summary.counts["spans that repeat or wrap a call, left out"] == 2
+
+
+def test_jaeger_counts_in_microseconds(imported):
+    tags = [{"key": "gen_ai.usage.prompt_tokens", "value": 8}, {"key": "error", "value": True}]
+    spans = [
+        {"traceID": name, "spanID": "s", "startTime": at, "duration": 7, "tags": tags}
+        for name, at in (("a", 10), ("b", 12))
+    ]
+    trace, _ = imported(json.dumps({"data": [{"spans": spans}]}))
+    assert trace.select("arrival_ns", "duration_ns", "status").rows() == [(0, 7000, "failed"), (2000, 7000, "failed")]
+
+
+def test_litellm_links_by_content_and_drops_the_gateways_secrets(imported):
+    def spend(number, messages, call_type="acompletion", first_token="00.250000"):
+        body = {"model": "m", "messages": messages, "metadata": {"user_api_key": "SECRET"}, "litellm_call_id": "SECRET"}
+        return {
+            "request_id": f"r{number}",
+            "session_id": f"random-{number}",
+            "call_type": call_type,
+            "startTime": f"2025-01-24 09:2{number}:00",
+            "completionStartTime": f"2025-01-24 09:2{number}:{first_token}",
+            "endTime": f"2025-01-24 09:2{number}:01.000000",
+            "model": "m",
+            "prompt_tokens": 11 + number,
+            "completion_tokens": 4,
+            "status": "success",
+            "messages": "{}",
+            "response": json.dumps(REPLY),
+            "proxy_server_request": json.dumps(body if messages else {}),
+        }
+
+    rows = [spend(0, [ASK]), spend(1, [ASK, ANSWER, AGAIN], first_token="01"), spend(2, [], "aembedding"), spend(3, [])]
+    trace, summary = imported(rows)
+    assert summary.formats == ["litellm"]
+    assert trace.select("parents", "think_ns", "ttft_ns", "input_tokens", "model").rows() == [
+        ([], None, 250 * MS, 11, "m"),
+        ([0], 59 * SECOND, None, 12, "m"),
+        ([], None, 250 * MS, 14, "m"),
+    ]
+    assert trace["options"].to_list() == ['{"model":"m"}', '{"model":"m"}', None]
+
+
+def test_a_log_of_prompts_and_bare_replies_is_linked(imported):
+    rows = [{"ts": 0, "messages": [ASK], "response": "The Danube."}, {"ts": 4, "messages": [ASK, ANSWER, AGAIN]}]
+    trace, _ = imported(rows)
+    assert trace.select("arrival_ns", "parents", "tokens_source").rows() == [
+        (0, [], "estimate"),
+        (4 * SECOND, [0], "estimate"),
+    ]
+
+
+def test_sharegpt_gives_a_request_for_each_reply_and_tools_in_the_apis_form(imported):
+    turns = [
+        ("human", "Time?"),
+        ("function_call", '{"name": "now"}'),
+        ("observation", "noon"),
+        ("gpt", "Noon."),
+        ("human", "Bye"),
+    ]
+    record = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": '[{"name": "now"}]'}
+    trace, summary = imported(json.dumps(record, indent=2))
+    assert trace.select("parents", "think_ns", "duration_ns").rows() == [([], None, None), ([0], 0, None)]
+    (call, echoed), (result, _) = added(trace, 1)
+    assert (echoed, result) == (0, {"role": "tool", "content": "noon", "tool_call_id": call["tool_calls"][0]["id"]})
+    assert json.loads(trace["tools"][0]) == [{"type": "function", "function": {"name": "now"}}]
+    assert summary.counts["last messages that got no reply, left out"] == 1
+
+
+def test_rate_counts_requests_and_one_seed_gives_one_trace(imported):
+    records = [{"id": "same", "messages": [ASK, ANSWER, AGAIN, ANSWER]}] * 300
+    trace, summary = imported(records, rate=2, think_time="3s")
+    assert (summary.requests, summary.sessions) == (600, 300)
+    assert trace.filter(trace["parents"].list.len() == 0)["arrival_ns"].max() == pytest.approx(300 * SECOND, rel=0.03)
+    assert trace["think_ns"].mean() == pytest.approx(3 * SECOND, rel=0.2)
+    assert imported(records, rate=2, think_time="3s")[0].equals(trace)
+
+
+def test_user_turns_alone_get_replies_for_live_history_to_replace(imported):
+    trace, _ = imported([{"question_id": 81, "category": "writing", "turns": ["One", "Two"]}], output_tokens=7)
+    (stand_in, echoed), _ = added(trace, 1)
+    assert (len(stand_in["content"].split()), echoed) == (7, 0)
+    assert trace.select("session", "group", "output_tokens").rows() == [("81", "writing", 7)] * 2
+
+
+def test_batch_lines_keep_their_bodies_and_have_no_output_length(imported):
+    lines = [
+        {"custom_id": "a", "url": "/v1/completions", "body": {"model": "m", "prompt": "Hi \ud800", "max_tokens": 9}},
+        {"custom_id": "b", "url": "/v1/embeddings", "body": {"model": "m", "input": "Hi"}},
+    ]
+    trace, summary = imported(lines)
+    assert trace.select("api", "options", "output_tokens").rows() == [
+        ("completions", '{"model":"m","max_tokens":9}', None)
+    ]
+    assert added(trace, 0) == [("Hi \ud800", None)]
+    assert summary.output_tokens is None
+
+
+def test_files_with_and_without_times_are_not_mixed_unasked(imported):
+    with pytest.raises(InputError, match="1-log has no times"):
+        imported("ts,input_tokens\n0,1", [{"messages": [ASK, ANSWER]}])
+
+
+def test_a_killed_recorders_journal_is_recognised(imported, tmp_path):
+    start_journal(path := tmp_path / "journal", {})
+    writer = JournalWriter(path)
+    writer.append(Linker().add(Exchange(body={"messages": [ASK]}, reply=[ANSWER], start_ns=5, input_tokens=9), 0))
+    writer.close()
+    trace, summary = imported(path.read_bytes() + b'{"id": 1, "torn')
+    assert (summary.formats, summary.input_tokens, added(trace, 0)) == (["journal"], 9, [(ASK, None)])
