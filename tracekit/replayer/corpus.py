@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from tracekit.errors import InputError
 from tracekit.outputs import StrPath
@@ -23,15 +24,21 @@ def read_corpus(path: StrPath, tokenizer: StrPath | None) -> list[str]:
     return pieces
 
 
-def _tokens(text: str, name: StrPath) -> list[str]:
+def load_tokenizer(name: StrPath) -> Any:
+    """A compiled tokenizer, from a tokenizer.json or a name on the Hugging Face Hub."""
     try:
         from tokenizers import Tokenizer
     except ImportError:
         raise InputError("--tokenizer needs the package tokenizers. Install tracekit's extra of that name.") from None
     try:
         loaded = Tokenizer.from_file(str(name)) if Path(name).is_file() else Tokenizer.from_pretrained(str(name))
-        compiled = loaded.compile()
+        loaded.truncation = loaded.padding = None
+        return loaded.compile()
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"--tokenizer: {name} cannot be loaded ({str(error).splitlines()[0]}).") from None
-    ids, decoder = compiled.encode(text, add_special_tokens=False, truncation=None).ids, compiled.decode_stream()
+
+
+def _tokens(text: str, name: StrPath) -> list[str]:
+    tokenizer = load_tokenizer(name)
+    ids, decoder = tokenizer.encode(text, add_special_tokens=False).ids, tokenizer.decode_stream()
     return [decoder.step(token) or "" for token in ids]  # a token that is part of a character has no text

@@ -74,7 +74,7 @@ def cut(trace: pl.DataFrame, kept: pl.Expr | pl.Series) -> pl.DataFrame:
         whole = [conversation(by_id[orphan], by_id) for orphan in orphans["id"]]
         added = pl.Series("added", pa.array(whole, pa.large_list(MESSAGE)))
         rebased = orphans.with_columns(added, base=pl.lit(None, pl.Int64), keep=pl.lit(None, pl.Int64))
-        rows = pl.concat([rows.filter(~orphaned), rebased]).sort("arrival_ns", "id")
+        rows = pl.concat([rows.filter(~orphaned), rebased]).rechunk().sort("arrival_ns", "id")
     parents = pl.col("parents").list.filter(pl.element().is_in(ids))
     echoed = pl.element().struct["reply_to"]
     return rows.with_columns(

@@ -1,0 +1,222 @@
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracekit.wire.apis import APIS
+from tracekit.wire.body import BodyReader
+from tracekit.wire.reply import OUTPUT_KINDS
+
+
+def read(api, *pieces, status=200):
+    body = BodyReader(APIS[api], status)
+    frames = [piece if isinstance(piece, bytes) else b"data: %b\n\n" % json.dumps(piece).encode() for piece in pieces]
+    return body, [chunk for frame in frames for chunk in body.feed(frame)] + body.close()
+
+
+def delta(finish=None, index=0, tokens=None, **fields):
+    usage = tokens and {"prompt_tokens": 9, "completion_tokens": tokens}
+    return {"choices": [{"index": index, "delta": fields, "finish_reason": finish}], "usage": usage, "error": None}
+
+
+def test_recorded_streams_decode_to_their_right_values_however_they_are_cut(shared):
+    expectations = json.loads((shared / "data/sse/expected.json").read_text())
+    assert len(expectations) == 29
+    expectations["llamacpp_timings"]["cached_tokens"] = 160  # it is in `timings`, which that file leaves aside
+    draw = random.Random(0)
+    for name, expected in expectations.items():
+        stream = (shared / f"data/sse/{name}.sse").read_bytes()
+        for longest in (len(stream), 1, 7, 300):
+            pieces, at = [], 0
+            while at < len(stream):
+                pieces.append(stream[at : (at := at + draw.randint(1, longest))])
+            body, chunks = read(expected["api"].partition("-")[2], *pieces)
+            reply, events = body.reply, [chunk for chunk in chunks if chunk[0] != "comment"]
+            assert expected == {
+                "api": expected["api"],
+                **{part: "".join(getattr(reply, part)) for part in ("text", "reasoning", "refusal")},
+                "tool_calls": [{"name": c.name, "arguments": "".join(c.arguments)} for c in reply.tool_calls.values()],
+                "prompt_tokens": reply.input_tokens,
+                "completion_tokens": reply.output_tokens,
+                "cached_tokens": reply.cached_tokens,
+                "finish_reason": reply.finish_reason,
+                "error": reply.error,
+                "data_events": len(events),
+                "first_output_event": next((at for at, event in enumerate(events) if event[0] in OUTPUT_KINDS), None),
+                "done_sentinel": events[-1][3] == b"[DONE]",
+                "comment_lines": len(chunks) - len(events),
+            }, name
+            assert (body.fault() is None) == (expected["error"] is None), name
+
+
+def test_only_frames_with_output_have_an_output_kind():
+    _, chunks = read(
+        "chat",
+        *(delta(role="assistant", content=""), b": ping\n\n", {"choices": []}, {"choices": [{}]}, delta(content=None)),
+        *(
+            delta(reasoning="a", reasoning_content="a"),
+            delta(reasoning_content="b"),
+            delta(content=" "),
+            delta(refusal="no"),
+        ),
+        *(delta(tool_calls=[{"index": 0, "function": {"name": "f"}}]), delta(tool_calls=[]), delta(tokens=5)),
+    )
+    assert [chunk[:2] for chunk in chunks] == [
+        *(("empty", ""), ("comment", ""), ("empty", ""), ("empty", ""), ("empty", "")),
+        *(
+            ("reasoning", "a"),
+            ("reasoning", "b"),
+            ("text", " "),
+            ("text", "no"),
+            ("tool", "f"),
+            ("empty", ""),
+            ("usage", ""),
+        ),
+    ]
+
+
+def test_running_usage_gives_each_chunk_its_tokens():
+    body, chunks = read("chat", delta(content="a", tokens=4), delta(content="b", tokens=12), delta("length", tokens=12))
+    assert [chunk[2] for chunk in chunks] == [4, 8, None]
+    assert (body.reply.output_tokens, body.reply.first_chunk_tokens(12)) == (12, 4)
+
+
+def test_without_running_usage_the_first_chunk_gets_its_share_of_the_text():
+    body, chunks = read("chat", delta(content=" abc" * 4), delta("stop", content=" abc" * 8, tokens=12))
+    assert [chunk[2] for chunk in chunks] == [None, None]
+    assert body.reply.first_chunk_tokens(12) == 4
+    one_each, _ = read("chat", delta(content="extraordinarily"), delta(content="a"), delta(content="b"))
+    assert one_each.reply.first_chunk_tokens(3) == 1
+
+
+def test_placeholder_and_provisional_usage_is_unknown():
+    zeros = {"choices": [{"text": "a"}], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}
+    assert read("completions", zeros)[0].reply.output_tokens is None
+    start = {
+        "type": "message_start",
+        "message": {"usage": {"input_tokens": 4, "cache_read_input_tokens": 96, "output_tokens": 1}},
+    }
+    reply = read("messages", start)[0].reply
+    assert (reply.input_tokens, reply.cached_tokens, reply.output_tokens) == (100, 96, None)
+
+
+@pytest.mark.parametrize(
+    ("api", "pieces", "kind"),
+    [
+        ("chat", [delta(content="a"), {"error": {"message": "x"}}, b"data: [DONE]\n\n"], "error_frame"),
+        ("chat", [delta("stop", content="a"), b'error: {"message": "x"}\n\n'], "error_frame"),
+        ("chat", [b'{"object": "error", "message": "x"}'], "error_frame"),
+        ("chat", [], "empty_reply"),
+        ("chat", [b"data: [DONE]\n\n"], "empty_reply"),
+        ("chat", [delta(content="a"), b"data: [DONE]\n\n"], "cut_stream"),
+        ("chat", [delta("stop", content="a"), delta(index=1, content="b")], "cut_stream"),
+        ("chat", [delta("abort", content="a")], "aborted"),
+        ("chat", [b"<html>Bad gateway</html>"], "bad_reply"),
+        ("generate", [{"text": "", "meta_info": {"finish_reason": {"type": "abort"}}}], "aborted"),
+        ("messages", [b'event: error\ndata: {"type": "error", "error": {"message": "x"}}\n\n'], "error_frame"),
+        ("responses", [{"type": "error", "message": "x"}], "error_frame"),
+        ("responses", [{"type": "response.failed", "response": {}}], "aborted"),
+        ("responses", [{"type": "response.output_text.delta", "delta": "a"}], "cut_stream"),
+    ],
+)
+def test_a_200_is_not_a_success(api, pieces, kind):
+    assert read(api, *pieces)[0].fault()[0] == kind
+
+
+def test_an_http_error_gives_the_servers_words():
+    assert read("chat", b'{"error": {"message": "slow down"}}', status=429)[0].fault() == ("http_429", "slow down")
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+@pytest.mark.parametrize("cumulative", [True, False])
+def test_generate_is_logged_as_deltas(cumulative, with_ids):
+    words = [f" w{number}" for number in range(300)]
+    frames = [
+        {
+            "text": "".join(words[0 if cumulative else at : at + 1]),
+            "meta_info": {"prompt_tokens": 5, "completion_tokens": at + 1},
+        }
+        | ({"output_ids": list(range(0 if cumulative else at, at + 1))} if with_ids else {})
+        for at in range(300)
+    ]
+    _, chunks = read("generate", *frames)
+    assert [chunk[1:3] for chunk in chunks] == [(word, 1) for word in words]
+    assert max(len(chunk[3]) for chunk in chunks) < 120
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        (
+            "chat",
+            {
+                "choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}],
+                "usage": {"prompt_tokens": 9, "completion_tokens": 2},
+            },
+        ),
+        (
+            "completions",
+            {
+                "choices": [{"text": "hi", "finish_reason": "stop"}],
+                "usage": {"prompt_tokens": 9, "completion_tokens": 2},
+            },
+        ),
+        (
+            "messages",
+            {
+                "content": [{"type": "text", "text": "hi"}],
+                "stop_reason": "end_turn",
+                "usage": {"input_tokens": 9, "output_tokens": 2},
+            },
+        ),
+        (
+            "responses",
+            {
+                "status": "completed",
+                "output": [{"content": [{"type": "output_text", "text": "hi"}]}],
+                "usage": {"input_tokens": 9, "output_tokens": 2},
+            },
+        ),
+        (
+            "generate",
+            {
+                "text": "hi",
+                "meta_info": {"prompt_tokens": 9, "completion_tokens": 2, "finish_reason": {"type": "stop"}},
+            },
+        ),
+    ],
+)
+def test_a_reply_that_is_not_streamed_is_one_chunk_that_is_not_timed_as_output(api, body):
+    reader, chunks = read(api, json.dumps(body).encode())
+    assert [chunk[:2] for chunk in chunks] == [("body", "hi")]
+    assert (reader.fault(), reader.reply.input_tokens, reader.reply.output_tokens) == (None, 9, 2)
+
+
+def test_lone_surrogates_and_bad_bytes_are_still_output():
+    _, chunks = read("chat", delta(content="a\ud83d"), b'data: {"choices": [{"delta": {"content": "b\xff"}}]}\n\n')
+    assert [chunk[:2] for chunk in chunks] == [("text", "a?"), ("text", "b\ufffd")]
+
+
+KEYS = "choices delta content text type index usage prompt_tokens completion_tokens tool_calls function message meta_info item response output finish_reason"
+WORDS = [
+    "",
+    "a",
+    "content_block_delta",
+    "message_start",
+    "response.completed",
+    "response.output_item.added",
+    "function_call",
+]
+ODD_JSON = st.recursive(
+    st.none() | st.integers() | st.booleans() | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
+)
+
+
+@given(st.sampled_from(list(APIS)), st.lists(ODD_JSON, max_size=4))
+def test_frames_of_any_shape_are_each_logged(api, frames):
+    body, chunks = read(api, *frames)
+    assert [type(chunk[1]) for chunk in chunks] == [str] * len(frames)
+    assert isinstance(body.reply.messages(), list)
