@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -12,19 +11,18 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from tracekit.errors import InputError, TracekitError
+from tracekit.errors import TracekitError
 from tracekit.sim.engine import Hardware
 from tracekit.sim.faults import Faults, draw_faults, parse_faults
+from tracekit.sockets import allow_open_files, listen, url_of
 from tracekit.terminal import notice
-
-_OPEN_FILES = 65_536
 
 
 def serve(port: int = 8000, host: str = "127.0.0.1", *, fault: Faults = (), seed: int = 0, **hardware: Any) -> None:
     """Serve until interrupted. Port 0 takes a free one. `hardware` takes the fields of `sim.engine.Hardware`."""
     settings = Hardware(**hardware), parse_faults(fault), seed
-    with _listen(host, port) as listener:
-        url = _url(listener)
+    with listen(host, port) as listener:
+        url = url_of(listener)
         _run(listener, *settings, lambda: notice(f"Simulated server at {url}\nNext: tracekit replay TRACE --url {url}"))
 
 
@@ -32,8 +30,8 @@ def serve(port: int = 8000, host: str = "127.0.0.1", *, fault: Faults = (), seed
 def simulated_server(*, fault: Faults = (), seed: int = 0, **hardware: Any) -> Iterator[str]:
     """The URL of a server with the options of `serve`. It ends with the block, or with this process."""
     settings = json.dumps([asdict(Hardware(**hardware)), parse_faults(fault), seed])
-    with _listen("127.0.0.1", 0) as listener:
-        url = _url(listener)
+    with listen("127.0.0.1", 0) as listener:
+        url = url_of(listener)
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno()), settings],
             stdin=subprocess.PIPE,
@@ -51,19 +49,6 @@ def simulated_server(*, fault: Faults = (), seed: int = 0, **hardware: Any) -> I
             child.kill()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError, TypeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0].rstrip(".")
-        raise InputError(f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host.") from None
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def _run(
     listener: socket.socket, hardware: Hardware, rates: dict[str, float], seed: int, ready: Callable[[], object]
 ) -> None:
@@ -73,9 +58,7 @@ def _run(
 
     from tracekit.sim.server import Server
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    allow_open_files()
     loop = uvloop.new_event_loop()
     serving = loop.create_task(Server(hardware, draw_faults(rates, seed)).serve(listener))
     with closing(loop), ThreadPoolExecutor(1) as thread:

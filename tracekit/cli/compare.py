@@ -1,0 +1,65 @@
+"""tracekit compare"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tracekit
+from tracekit.cli.options import Force, Json
+from tracekit.errors import InputError
+from tracekit.terminal import notice
+
+_JUDGING, _FORMS = "Judging", "Other forms"
+
+
+def command(
+    sides: Annotated[
+        list[Path],
+        typer.Argument(metavar="A B...", help="Runs, folders from --repeat, or recorded traces. A is the baseline."),
+    ],
+    by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHAT", help="group, turn, input-length, uncached-length, model or url.", rich_help_panel=_JUDGING
+        ),
+    ] = None,
+    fail_if: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHANGE", help="Exit with 1 on 'ttft_p99>+10%'. Repeatable.", rich_help_panel=_JUDGING),
+    ] = None,
+    floor: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Name no winner under this. Default: 10%, or 5% with repeats.",
+            rich_help_panel=_JUDGING,
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write charts with the sides overlaid.", rich_help_panel=_FORMS)
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.", rich_help_panel=_FORMS)] = False,
+    json: Json = False,
+    force: Force = False,
+) -> None:
+    """Say whether B is better than A on the same trace, and how sure that is.
+
+    Example: tracekit compare runs/before runs/after --fail-if 'ttft_p99>+10%'
+    """
+    from tracekit.analysis.view import print_view
+
+    if json and markdown:
+        raise InputError("--json and --markdown each take all of standard output. Choose one.")
+    result = tracekit.compare(*sides, by=by, fail_if=fail_if, floor=floor, html=html, force=force)
+    if json or markdown:
+        print(result.to_json() if json else result.to_markdown().rstrip())
+    else:
+        print_view(result.view)
+        if any(side["unit"] == "block" for side in result.figures["comparisons"]):
+            notice("\nNext: replay --repeat 3 on each side measures the noise between runs.")
+        elif not by:
+            notice("\nNext: --by turn or --by input-length shows where a change comes from.")
+    if html:
+        notice(f"Wrote {html}. Open it in a browser.")
+    raise typer.Exit(result.exit_status)

@@ -1,0 +1,51 @@
+"""tracekit sweep"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import tracekit
+from tracekit.cli.options import Force, Json, Slos
+from tracekit.cli.replay_options import with_replay_options
+from tracekit.terminal import notice
+
+
+@with_replay_options("salt")
+def command(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A trace's Parquet file.")],
+    slo: Slos = None,
+    by: Annotated[
+        Literal["scale", "speed", "concurrency"],
+        typer.Option(help="What to raise. The option of the same name sets where the search starts."),
+    ] = "scale",
+    levels: Annotated[str | None, typer.Option(metavar="1,2,4,8", help="Run these steps, with no search.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The sweep's folder, or an unfinished one. Default: a new one in runs/."),
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write charts that open offline.")] = None,
+    force: Force = False,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Find the highest load that is not overloaded and meets the SLOs.
+
+    Example: tracekit sweep trace.parquet --url localhost:8000 --slo 'ttft_p99<500ms'
+    """
+    from tracekit.analysis.view import print_view
+
+    result = tracekit.sweep(
+        trace, slo=slo, by=by, levels=levels, output=output, html=html, force=force, progress=True, **options
+    )
+    if json:
+        print(result.to_json())
+    else:
+        print_view(result.view)
+    if result.figures["finished"]:
+        step = result.figures["best_step"] or result.figures["steps"][0]
+        notice(
+            f"Wrote {html}. Open it in a browser." if html else f"\nNext: tracekit report {shlex.quote(step['run'])}"
+        )
+    raise typer.Exit(result.exit_status)

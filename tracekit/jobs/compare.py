@@ -1,0 +1,52 @@
+"""`compare`: which set-up is better, and how sure that is."""
+
+from collections.abc import Iterable
+
+import polars as pl
+
+from tracekit.analysis.compare import LABELS, compare_sides
+from tracekit.analysis.compare_gates import parse_gates
+from tracekit.analysis.compare_sides import open_side, pair
+from tracekit.analysis.compare_view import compare_charts, compare_view
+from tracekit.analysis.groups import check_grouping
+from tracekit.analysis.page import claim_page, write_page
+from tracekit.analysis.result import Result
+from tracekit.errors import InputError
+from tracekit.outputs import StrPath
+from tracekit.units import Factor, parse_factor
+
+
+class Comparison(Result):
+    @property
+    def exit_status(self) -> int:
+        """1 if a gate failed."""
+        return int(any(gate["failed"] for side in self.figures["comparisons"] for gate in side["gates"]))
+
+
+def compare(
+    *sides: StrPath,
+    by: str | None = None,
+    fail_if: str | Iterable[str] | None = (),
+    floor: Factor | None = None,
+    html: StrPath | None = None,
+    force: bool = False,
+) -> Comparison:
+    """Hold each side against the first. A side is a run, a folder of repeated runs, or a recorded trace."""
+    if not 2 <= len(sides) <= len(LABELS):
+        raise InputError(f"compare takes from 2 to {len(LABELS)} sides, the baseline first: tracekit compare A B")
+    gates = parse_gates(fail_if)
+    check_grouping(by)
+    least = None if floor is None else parse_factor(floor, "--floor")
+    if least and least >= 1:
+        raise InputError("--floor is a share under 100%. Write it like 5% or 0.05.")
+    with claim_page(html, force=force, inputs=sides) as page:
+        try:
+            opened = [open_side(side) for side in sides]
+            paired = pair(opened)
+            figures = compare_sides(opened, paired, floor=least, by=by, gates=gates)
+        except pl.exceptions.PolarsError as error:
+            raise InputError('A side has a damaged part. "tracekit report" on each run finds which.') from error
+        view = compare_view(figures)
+        if page:
+            write_page(page, view, list(compare_charts(opened, paired)))
+    return Comparison(figures, view)

@@ -1,0 +1,181 @@
+"""`sweep`: the highest load that meets the SLOs, found by replaying at one level after another."""
+
+import hashlib
+import math
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import polars as pl
+
+from tracekit.analysis.capacity import Levels, Step, next_level
+from tracekit.analysis.capacity_view import sweep_charts, sweep_figures, sweep_view
+from tracekit.analysis.page import claim_page, write_page
+from tracekit.analysis.result import Result
+from tracekit.analysis.slo import parse_slos
+from tracekit.analysis.summary import Figures
+from tracekit.errors import InputError
+from tracekit.jobs.serve import simulated_server
+from tracekit.jobs.sweep_steps import Stepper
+from tracekit.outputs import StrPath, claim, whole_file
+from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.target import Target
+from tracekit.run.write import is_run, new_folder
+from tracekit.trace.read import Trace, TraceSource
+from tracekit.units import Factor, parse_factor
+
+_KINDS = ("scale", "speed", "concurrency")
+_FORMAT = "tracekit-sweep"
+_OWN_NAME = re.compile(rf"\.?(sweep\.json|({'|'.join(_KINDS)})-[\d.e+-]+)(\.lock|\.partial)?")
+_HIGHEST, _LOWEST_SPEED = 1000, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Result):
+    path: Path
+
+    @property
+    def best(self) -> float | None:
+        level: float | None = self.figures["best"]
+        return level
+
+    @property
+    def exit_status(self) -> int:
+        """130 if it was interrupted, and 1 if no level passed."""
+        return int(self.best is None) if self.figures["finished"] else 130
+
+
+def sweep(
+    trace: TraceSource,
+    *,
+    slo: str | Iterable[str] | None = (),
+    by: str = "scale",
+    levels: str | Iterable[Factor] | None = None,
+    output: StrPath | None = None,
+    html: StrPath | None = None,
+    force: bool = False,
+    progress: bool = False,
+    **options: Any,
+) -> Sweep:
+    """Search for the highest `by` that is not overloaded and meets the SLOs, or run the fixed `levels`.
+
+    The other options are those of `replay`, and the one named by `by` is where the search starts. Ctrl-C returns
+    what is known so far, and a call with the same `output` goes on from there.
+    """
+    slos, chosen = parse_slos(slo), ReplayOptions(**options)
+    _check(by, chosen, searches_blind=not slos and levels is None)
+    fixed = None if levels is None else _parse_levels(levels, by, options)
+    target, opened = Target(chosen), Trace(trace)
+    span = _span(by, chosen, len(np.unique(opened.families)))
+    texts = [each.text for each in slos]
+    settings = chosen.described() | {
+        "trace": opened.digest,
+        "by": by,
+        "slo": texts,
+        "levels": fixed,
+        "url": list(map(str, target.urls)),
+        "extra_body": hashlib.sha256(orjson.dumps(target.extra_body)).hexdigest(),  # it may hold a key
+    }
+    inputs = [] if isinstance(trace, pl.DataFrame) else [trace]
+    folder = Path(output or new_folder("sweep"))
+    if html and Path(html).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"--html: {folder} is for the sweep's runs. Name a file outside it.")
+    resumes = not force and _can_resume(folder, settings)
+    done: list[tuple[Step, Figures]] = []
+    finished = False
+    with ExitStack() as stack:
+        stack.enter_context(claim(folder, force=force or resumes, ours=_is_sweep, inputs=inputs))
+        page = stack.enter_context(claim_page(html, force=force, inputs=inputs))
+        if not target.urls:
+            options["url"] = stack.enter_context(simulated_server())
+        stepper = Stepper(trace, folder, by, slos, options, progress, stops_early=fixed is None)
+        stepper.wait_until_drained()  # which also finds a server that is down, before anything is replaced
+        if not resumes:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(0o700)
+            _write_state(folder, settings, None)
+        try:
+            with suppress(KeyboardInterrupt):
+                for level in fixed or iter(lambda: next_level([step for step, _ in done], span), None):
+                    done.append(stepper.take(level))
+                finished = True
+        finally:
+            if not any(folder.glob("*/run.json")):
+                shutil.rmtree(folder)
+            elif not finished:
+                stepper.say(f"To go on from here, run the same command with -o {shlex.quote(str(folder))}")
+        figures = {"sweep": str(folder), **sweep_figures(by, texts, done, finished=finished)}
+        view = sweep_view(figures)
+        if finished:
+            _write_state(folder, settings, figures)
+            if page:
+                write_page(page, view, list(sweep_charts(figures)))
+    return Sweep(figures, view, folder)
+
+
+def _check(by: str, options: ReplayOptions, *, searches_blind: bool) -> None:
+    unscheduled = by == "concurrency" or options.concurrency or options.speed_factor == math.inf
+    for wrong, message in (
+        (by not in _KINDS, f"--by must be one of {', '.join(_KINDS)}."),
+        (options.salt != "auto", "Each step of a sweep needs its own salt. Leave out --salt."),
+        (by == "speed" and options.speed_factor == math.inf, "--by speed cannot start from --speed max."),
+        (by == "scale" and options.concurrency, "--concurrency fixes the load at any scale. Use --by concurrency."),
+        (unscheduled and searches_blind, "A load with no schedule is never overloaded. Add an --slo, or --levels."),
+    ):
+        if wrong:
+            raise InputError(message)
+
+
+def _parse_levels(levels: str | Iterable[Factor], by: str, options: dict[str, Any]) -> list[float]:
+    listed = levels.split(",") if isinstance(levels, str) else levels
+    parsed = sorted({float(f"{parse_factor(level, '--levels'):g}") for level in listed})
+    if not parsed or (by == "concurrency" and any(level % 1 for level in parsed)):
+        raise InputError("--levels is a list like 1,2,4,8. A concurrency is a whole number.")
+    parsed = [int(level) if by == "concurrency" else level for level in parsed]
+    for level in parsed:
+        ReplayOptions(**dict(options, **{by: level}))
+    return parsed
+
+
+def _span(by: str, options: ReplayOptions, sessions: int) -> Levels:
+    if by == "scale":
+        return Levels(options.scale_factor, max(1 / sessions, 1 / _HIGHEST), _HIGHEST)
+    if by == "speed":
+        return Levels(options.speed_factor, _LOWEST_SPEED, _HIGHEST)
+    most = 100 * _HIGHEST if options.loop else int(sessions * options.scale_factor)
+    return Levels(options.concurrency or options.workers, options.workers, most, whole=True)
+
+
+def _is_sweep(path: Path) -> bool:
+    state = path / "sweep.json"
+    if not state.is_file() or _FORMAT.encode() not in state.read_bytes():
+        return False
+    # A step that was killed as it began has no run.json yet.
+    begun = [entry for entry in path.iterdir() if entry.is_dir() and any(entry.glob("[!.]*"))]
+    return all(_OWN_NAME.fullmatch(entry.name) for entry in path.iterdir()) and all(map(is_run, begun))
+
+
+def _can_resume(folder: Path, settings: dict[str, Any]) -> bool:
+    try:
+        state = orjson.loads((folder / "sweep.json").read_bytes())
+        if state["result"] is not None:
+            return False
+        changed = [name.removesuffix("_ns") for name in settings if state["settings"].get(name) != settings[name]]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+    if changed:
+        raise InputError(f"{folder} is a sweep with another {changed[0]}. Name another with -o, or add --force.")
+    return True
+
+
+def _write_state(folder: Path, settings: dict[str, Any], result: Figures | None) -> None:
+    state = {"format": _FORMAT, "settings": settings, "result": result}
+    with whole_file(folder / "sweep.json") as partial:
+        partial.write_bytes(orjson.dumps(state, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))

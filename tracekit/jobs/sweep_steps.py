@@ -1,0 +1,99 @@
+"""One step of a sweep: wait for an idle server, replay, and stop early what is past saving."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracekit.analysis.capacity import Step, has_clearly_failed, judge_step
+from tracekit.analysis.capacity_view import outcome_in_words
+from tracekit.analysis.slo import Slo
+from tracekit.analysis.summary import Figures, is_scheduled
+from tracekit.errors import TracekitError
+from tracekit.jobs.replay import replay
+from tracekit.jobs.report import report
+from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.progress import Progress
+from tracekit.replayer.scrape import Scraper
+from tracekit.replayer.target import Target
+from tracekit.run.read import open_run
+from tracekit.terminal import notice
+from tracekit.trace.read import TraceSource
+from tracekit.units import SECOND
+
+_JUDGED_ENDINGS = ("complete", "duration", "stopped", "error_rate")
+_DRAIN_S = 60
+
+
+@dataclass
+class Stepper:
+    trace: TraceSource
+    folder: Path
+    by: str
+    slos: Sequence[Slo]
+    options: dict[str, Any]
+    shows_progress: bool
+    stops_early: bool
+    _drained: bool = False
+    _next_look_ns: int = 0
+
+    def say(self, message: str) -> None:
+        if self.shows_progress:
+            notice(message)
+
+    def take(self, level: float) -> tuple[Step, Figures]:
+        """Replay one level, unless an earlier attempt at this sweep did."""
+        run, texts = self.folder / f"{self.by}-{level:g}", [slo.text for slo in self.slos]
+        if (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
+            figures = report(run, slo=texts).figures
+        else:
+            self.wait_until_drained()
+            shutil.rmtree(run, ignore_errors=True)
+            self._drained, self._next_look_ns = False, 2 * SECOND
+            options: dict[str, Any] = self.options | {
+                self.by: level,
+                "stop_when": self._is_past_saving if self.stops_early else None,
+            }
+            figures = replay(self.trace, output=run, slo=texts, progress=self.shows_progress, **options).figures
+        if figures["ended"] == "interrupted":
+            raise KeyboardInterrupt
+        if figures["ended"] not in _JUDGED_ENDINGS:
+            raise TracekitError(f"{run} ended early: {open_run(run).info.error}")
+        step = judge_step(level, figures, open_run(run).requests.filter("measured").collect())
+        self.say(f"{self.by} {level:g}: {outcome_in_words(step.outcome, step.missed)}")
+        return step, figures
+
+    def wait_until_drained(self) -> None:
+        """Until /metrics shows no request. Where there is none, the scraper's few tries make a pause."""
+        if self._drained:
+            return
+        target = Target(ReplayOptions(**self.options))
+        endpoints = [target.endpoint(url) for url in target.urls]
+        scraper = Scraper(endpoints, target.profile(target.urls[0]).metrics_path, time.monotonic_ns)
+        scraper.start()
+        deadline = time.monotonic() + _DRAIN_S
+        busy: dict[str, float | None] = {}
+        try:
+            while scraper.is_alive() and (len(busy) < len(endpoints) or any(busy.values())):
+                if time.monotonic() > deadline:
+                    self.say(f"The server still has other requests after {_DRAIN_S} s, and they will count against it.")
+                    break
+                time.sleep(0.02)
+                busy = {row["url"]: row.get("waiting") or row.get("running") for row in scraper.rows.copy()}
+        finally:
+            scraper.finish()
+        self._drained = True
+
+    def _is_past_saving(self, progress: Progress) -> bool:
+        if progress.elapsed_ns < self._next_look_ns:
+            return False
+        self._next_look_ns = progress.elapsed_ns + max(SECOND, progress.elapsed_ns // 5)  # each look reads it all
+        run = open_run(progress.folder)
+        options, total, schedule_ns = run.info.options, run.info.trace.requests, None
+        if options["loop"]:
+            total = 2 * (progress.done + progress.in_flight) * max(options["duration_ns"] // progress.elapsed_ns, 1)
+        elif is_scheduled(run.info) and not options["duration_ns"]:
+            schedule_ns = run.info.trace.duration_ns / options["speed"]
+        return has_clearly_failed(run.requests.collect(), self.slos, total, schedule_ns)
