@@ -39,14 +39,18 @@ def open_at(starts: Times, ends: Times, times: Times) -> NDArray[np.int64]:
     return np.searchsorted(np.sort(starts), times, "right") - np.searchsorted(np.sort(ends), times, "right")
 
 
-def _excess(took: pl.Expr, size: pl.Expr, window: int) -> pl.Expr:
+def _excess(rows: pl.DataFrame, took: pl.Expr, size: pl.Expr, window: int) -> pl.Series:
     """By how much a phase of a request was overdue. It may take a fixed time, or one that grows with its size."""
-    served = pl.when(metrics.is_ok() & (took > 0)).then(took)
-    quiet = pl.max_horizontal(served.quantile(0.05), size * (served / size.clip(1)).quantile(0.05))
-    slowdown = (served / quiet).drop_nulls()
+    phases = rows.select(took=took, size=size.clip(1), served=metrics.is_ok() & (took > 0))
+    took, size, served = pl.col("took"), pl.col("size"), phases.filter("served")
+    if served.is_empty():
+        return phases["took"].cast(pl.Float64)
+    fixed, per_token = served.select(took.quantile(0.05), per_token=(took / size).quantile(0.05)).row(0)
+    quiet = (size * per_token).clip(fixed)
+    slowdown = served.select(took / quiet).to_series()
     # However heavy the load, the first few found the server empty.
-    calmest = pl.min_horizontal(slowdown.rolling_quantile(0.75, window_size=window).min(), slowdown.head(4).max())
-    return (took - (2 * calmest * quiet).fill_null(0) - _JITTER_NS).clip(0)
+    calmest = slowdown.rolling_quantile(0.75, window_size=window).append(slowdown.head(4).top_k(1)).min()
+    return phases.select((took - 2 * quiet * calmest - _JITTER_NS).clip(0)).to_series()
 
 
 def _timed(requests: pl.DataFrame, window: int) -> pl.DataFrame:
@@ -54,32 +58,45 @@ def _timed(requests: pl.DataFrame, window: int) -> pl.DataFrame:
     # The client's lateness is no backlog of the server's, but time at a gate is.
     start = pl.col("due_ns") + (pl.col("sent_ns") - pl.col("released_ns")).fill_null(0)
     end = pl.max_horizontal("end_ns", start)
-    whole = metrics.is_ok() & pl.col("first_token_ns").is_null()
-    prompt = pl.coalesce(metrics.uncached_tokens(), "input_tokens", "asked_input_tokens", 1)
-    reply = pl.coalesce("output_tokens", "asked_output_tokens", 1)
-    rows = requests.with_columns(start=start, first=pl.coalesce("first_token_ns", end), end=end).sort("start")
+    rows = requests.select(
+        *("session", "status", "measured"),
+        start=start,
+        first=pl.coalesce("first_token_ns", end),
+        end=end,
+        slip=(pl.col("due_ns") - pl.col("planned_ns")).fill_null(0).clip(0),
+        prompt=pl.coalesce(metrics.uncached_tokens(), "input_tokens", "asked_input_tokens", 1),
+        reply=pl.coalesce("output_tokens", "asked_output_tokens", 1),
+        root=pl.col("turn").fill_null(1) == 1,
+        not_streamed=metrics.is_ok() & pl.col("first_token_ns").is_null(),
+        cut_off_waiting=metrics.is_cut_off() & pl.col("first_token_ns").is_null(),
+    ).sort("start")
     wait, decode = pl.col("first") - pl.col("start"), pl.col("end") - pl.col("first")
-    streamed_wait = _excess(pl.when(~whole).then(wait), prompt, window)
-    queued = pl.coalesce(streamed_wait, _excess(pl.when(whole).then(wait), reply, window))
-    # One that was cut off in the queue was there to the end.
-    never_served = metrics.is_cut_off() & pl.col("first_token_ns").is_null() & (pl.col("queued") > 0)
-    rows = rows.with_columns(queued=queued, slow=_excess(decode, reply, window))
-    rows = rows.with_columns(queued=pl.when(never_served).then(wait).otherwise("queued"))
+    # A reply that was not streamed has one phase, and one that failed before any output is held to the usual kind.
+    usually_whole = pl.col("not_streamed").filter(metrics.is_ok()).mean() > 0.5
+    whole = pl.col("not_streamed") | (usually_whole & ~metrics.is_ok())
+    queued = _excess(rows, pl.when(~whole).then(wait), pl.col("prompt"), window)
+    queued = queued.fill_null(_excess(rows, pl.when(whole).then(wait), pl.col("reply"), window))
+    rows = rows.with_columns(
+        queued=pl.when(pl.col("cut_off_waiting"), queued > 0).then(wait).otherwise(queued),
+        slow=_excess(rows, decode, pl.col("reply"), window),
+    )
     # A closed loop hides its backlog in sessions that are held back. Only slip that delays caused is counted:
     # --speed shortens the pauses and not the replies, so even an idle server slips.
     delay = pl.col("queued") + pl.col("slow")
-    slip = (pl.col("due_ns") - pl.col("planned_ns")).fill_null(0).clip(0)
-    held = pl.min_horizontal(slip, delay.cum_sum().over("session") - delay).round()
-    return rows.select(
-        "measured",
-        wanted=pl.col("start") - held,
-        queued_until=pl.col("start") + pl.col("queued"),
-        slow_from=pl.col("end") - pl.col("slow"),
-        end=pl.col("end").cast(pl.Float64),
-        ok=metrics.is_ok(),
-        root=pl.col("turn").fill_null(1) == 1,
-        delayed=delay + held > 0.1 * (wait + decode),
-    ).sort("wanted", "end")
+    carried = delay.cum_sum().over("session") - delay if rows["slip"].max() else 0.0
+    return (
+        rows.with_columns(held=pl.min_horizontal("slip", carried).round())
+        .select(
+            *("measured", "root"),
+            wanted=pl.col("start") - pl.col("held"),
+            queued_until=pl.col("start") + pl.col("queued"),
+            slow_from=pl.col("end") - pl.col("slow"),
+            end=pl.col("end").cast(pl.Float64),
+            ok=metrics.is_ok(),
+            delayed=delay + pl.col("held") > 0.1 * (wait + decode),
+        )
+        .sort("wanted", "end")
+    )
 
 
 def _backlog(rows: pl.DataFrame) -> NDArray[np.int64]:

@@ -8,6 +8,7 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.backlog import Episode, find_episodes
+from tracekit.analysis.intervals import block
 from tracekit.analysis.phases import Full, Span, full_period, steady_span
 from tracekit.analysis.view import number
 from tracekit.units import SECOND, format_time
@@ -15,7 +16,7 @@ from tracekit.units import SECOND, format_time
 LEAST_REQUESTS = 50
 _LEAST_LATENCIES = 5  # the run's length, in typical requests
 _REFUSALS = (429, 503, 529)
-_SHED_SHARE = 0.05
+_SHED_SHARE, _LEAST_SHED = 0.05, 10
 _WINDOWS = 10
 
 
@@ -40,7 +41,7 @@ def judge_load(requests: pl.DataFrame, *, scheduled: bool = True) -> Load:
     """
     offered = (pl.col("status") != "skipped") | metrics.is_cut_off()
     rows = requests.filter(pl.col("due_ns").is_not_null(), offered, ~metrics.is_client_fault())
-    measured = rows.filter("measured").sort("due_ns")
+    measured = rows.filter("measured")
     if not measured.select(metrics.is_ok().any()).item():
         what = "No request succeeded" if requests["measured"].any() else "No request was measured"
         return Load("too_short", f"{what}, so there is no load to judge.")
@@ -74,16 +75,16 @@ def _overloaded(episodes: list[Episode]) -> Load | None:
 def _shedding(measured: pl.DataFrame) -> Load | None:
     """A server that turns work away, or lets it time out, is overloaded though no backlog builds."""
     shed = pl.col("http_status").is_in(_REFUSALS) | pl.col("error_kind").str.contains("timeout")
-    windows = measured.group_by(window=pl.int_range(pl.len()) * _WINDOWS // pl.len()).agg(
-        pl.col("due_ns").min(), share=shed.fill_null(False).mean()
-    )
+    if measured.select(shed.sum()).item() < _LEAST_SHED:
+        return None
+    windows = measured.group_by(window=block(_WINDOWS)).agg(pl.col("due_ns").min(), share=shed.fill_null(False).mean())
     bad = windows.filter(pl.col("share") >= _SHED_SHARE)
     to_the_end = {_WINDOWS - 2, _WINDOWS - 1} <= set(bad["window"])
     since = measured.filter(pl.col("due_ns") >= bad["due_ns"].min()) if bad.height else measured.clear()
     count, ok, first, last = since.select(
         shed.sum(), metrics.is_ok().sum(), first=pl.col("due_ns").min(), last=pl.col("due_ns").max()
     ).row(0)
-    if count < 10 or first == last or not (to_the_end or bad.height > _WINDOWS / 2):
+    if count < _LEAST_SHED or first == last or not (to_the_end or bad.height > _WINDOWS / 2):
         return None
     offered, sustained = (requests * SECOND / (last - first) for requests in (since.height, ok))
     words = (

@@ -61,7 +61,7 @@ def _filled(starts: Times, ends: Times, first: float, last: float) -> float:
 
 def _settled(requests: pl.DataFrame) -> float:
     """The end of a cold start in TTFT: the cut that leaves the least standard error (the MSER rule)."""
-    rows = requests.filter(metrics.is_ok()).select("due_ns", metrics.ttft_ms()).drop_nulls()
+    rows = requests.filter(metrics.is_ok()).select("due_ns", metrics.ttft_ms()).drop_nulls().sort("due_ns")
     left = pl.int_range(pl.len(), 0, -1).cast(pl.Float64)
     total, squares = (pl.col("ttft_ms").pow(power).cum_sum(reverse=True) for power in (1, 2))
     errors = rows.with_columns(error=(squares - total**2 / left) / left**2).head(rows.height // 4)
@@ -73,13 +73,13 @@ def full_period(requests: pl.DataFrame) -> Full | None:
     ok = requests.filter(metrics.is_ok()).with_columns(began=pl.coalesce("first_token_ns", "sent_ns"))
     starts, ends = session_spans(requests)
     level = open_at(starts, ends, ends - 1)
-    first_due, start, typical, last_begun = ok.select(
+    first_due, start, typical, queue_emptied = ok.select(
         first_due=pl.col("due_ns").min(),
         start=pl.col("end_ns").min(),
         typical=(pl.col("end_ns") - pl.col("due_ns")).median(),
-        last_begun=pl.col("began").filter(pl.col("turn") == 1).max().fill_null(0),
+        queue_emptied=(pl.col("began") - (pl.col("began") - pl.col("sent_ns")).min()).filter(pl.col("turn") == 1).max(),
     ).row(0)
-    stop = max(float(ends[level == level.max()].max()), float(starts.max()), last_begun)
+    stop = max(float(ends[level >= 0.9 * level.max()].max()), float(starts.max()), queue_emptied or 0)
     if stop - start < 0.5 * (start - first_due) or stop <= start:
         return None
     # A reply that straddles an edge counts in part, or a batch that ends together would tip the rate.

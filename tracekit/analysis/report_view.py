@@ -119,6 +119,8 @@ def _latencies(figures: Figures) -> Table:
     # An overloaded run's latencies tend to no value that an interval could hold.
     intervals = figures["verdict"]["load"] != "overloaded" and any(figures["e2e_ms"]["intervals"].values())
     caption = f"Of ok requests{', with 95% intervals' if intervals else ''}."
+    if intervals and figures["load"]["episodes"]:
+        caption += " Bursts make them wide."
     if steady := figures["steady_state"]:
         shown |= {f"Steady {LATENCY_NAMES[key]}": steady[key] for key in ("ttft_ms", "tpot_ms", "e2e_ms")}
         caption += f" Steady: {_span(steady)}, without warm-up and drain."

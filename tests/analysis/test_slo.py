@@ -1,0 +1,99 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.analysis.queues import even_chunks, requests
+from tracekit.analysis import metrics
+from tracekit.analysis.intervals import chunk_sample_of
+from tracekit.analysis.slo import Window, check_slos, parse_slos
+from tracekit.errors import InputError
+
+DUE = np.arange(100.0)
+
+
+def check(rows, *texts):
+    gaps = chunk_sample_of(even_chunks(rows).lazy(), rows.filter(metrics.is_ok()), metrics.itl_ms())
+    return check_slos(rows, parse_slos(texts), gaps)
+
+
+def ending_badly(count, status, kind, **columns):
+    """TTFT is 100 ms and ITL 90 ms."""
+    ends = {"status": ["ok"] * (100 - count) + [status] * count, "error_kind": [None] * (100 - count) + [kind] * count}
+    return requests(DUE, DUE + 0.1, DUE + 1, **ends, **columns)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "ttft",
+        "ttft<500",
+        "ttft>5ms",
+        "ttft_p100<1s",
+        "speed<1s",
+        "ttft<nanms",
+        "ttft<-1s",
+        "ttft<0ms",
+        "goodput>95",
+        "goodput<9%",
+        "goodput>95%",
+        "ttft<1e999s",
+    ],
+)
+def test_a_bad_slo_is_refused(text):
+    with pytest.raises(InputError, match="--slo"):
+        parse_slos([text])
+
+
+def test_slos_take_spaces_capitals_and_any_percentile():
+    (slo,) = parse_slos("TTFT_p99.9 <= 1.5s")
+    assert (slo.metric, slo.statistic, slo.sign, slo.limit) == ("ttft", "p99.9", "<=", 1500)
+
+
+def test_slos_count_from_when_a_request_was_due():
+    rows = requests([0], [0.6], [1], released_ns=5 * 10**8, sent_ns=5 * 10**8)
+    assert [(result.value, result.met) for result in check(rows, "ttft_p50<500ms", "ttft_max<=600ms")] == [
+        *((600, False), (600, True))
+    ]
+
+
+def test_failures_are_infinitely_slow():
+    results = check(
+        ending_badly(5, "failed", "http_500"), "ttft_p90<1s", "ttft_p99<1s", "tpot_mean<1s", "error_rate<5%"
+    )
+    assert [result.value for result in results] == [100, math.inf, math.inf, 0.05]
+    assert [result.met for result in results] == [True, False, False, False]
+    results = check(ending_badly(5, "failed", "http_500"), "itl_p90<1s", "itl_p99<1s")
+    assert [result.value for result in results] == [90, math.inf]
+
+
+def test_the_clients_own_failures_miss_no_slo():
+    results = check(ending_badly(5, "failed", "client_ports"), "ttft_p99<1s", "ttft<1s", "error_rate<1%")
+    assert all(result.met for result in results)
+
+
+def test_an_interrupted_request_misses_only_if_it_had_already_waited_too_long():
+    rows = ending_badly(
+        5, "cancelled", "interrupted", first_token_ns=[*((DUE[:95] + 0.1) * 1e9).astype(int).tolist(), *[None] * 5]
+    )
+    assert [result.value for result in check(rows, "ttft<2s", "ttft<500ms", "ttft_max<500ms")] == [1, 0.95, 1000]
+
+
+def test_every_request_must_be_within_a_bound_unless_goodput_allows_fewer():
+    rows = requests(DUE, DUE + np.where(DUE >= 96, 0.9, 0.1), DUE + 1)
+    assert [(result.value, result.met) for result in check(rows, "ttft<500ms")] == [(0.96, False)]
+    assert [result.met for result in check(rows, "ttft<500ms", "goodput>95%")] == [True, True]
+    assert [result.met for result in check(rows, "ttft<500ms", "goodput>0.97")] == [False, False]
+
+
+def test_the_worst_window_is_where_the_slow_requests_are():
+    rows = requests(DUE, DUE + np.where(DUE >= 90, 0.9, 0.1), DUE + 1)
+    each, whole = check(rows, "ttft<500ms", "ttft_mean<500ms")
+    assert each.worst_window == Window(pytest.approx(49.5), pytest.approx(99), 0.8)
+    assert whole.worst_window.value == pytest.approx(260)
+
+
+def test_an_slo_that_nothing_measures_is_missed():
+    (result,) = check(requests([0], [0], [1], first_token_ns=None), "ttft_p99<1s")
+    assert (result.value, result.met) == (None, False)
