@@ -219,3 +219,12 @@ def test_a_killed_recorders_journal_is_recognised(imported, tmp_path):
     writer.close()
     trace, summary = imported(path.read_bytes() + b'{"id": 1, "torn')
     assert (summary.formats, summary.input_tokens, added(trace, 0)) == (["journal"], 9, [(ASK, None)])
+
+
+def test_a_tokenizer_counts_text_that_came_without_counts(imported, tmp_path):
+    model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
+    words = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    (tmp_path / "words.json").write_text(json.dumps(words))
+    records = [{"messages": [ASK, {"role": "assistant", "content": "a b c d e f g h"}]}]
+    assert imported(records)[1].output_tokens == 4
+    assert imported(records, tokenizer=tmp_path / "words.json")[1].output_tokens == 8

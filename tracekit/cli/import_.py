@@ -58,6 +58,12 @@ def command(
     output_tokens: Annotated[
         int, typer.Option(metavar="N", help="Length of a reply that a conversation lacks.", rich_help_panel=_TIMES)
     ] = 256,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FILE", help="Counts text that has no counts, in place of a guess.", rich_help_panel=_TIMES
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="One seed gives one trace.", rich_help_panel=_TIMES)] = 0,
     force: Force = False,
 ) -> None:
@@ -79,6 +85,7 @@ def command(
         rate=rate,
         think_time=think_time,
         output_tokens=output_tokens,
+        tokenizer=tokenizer,
         seed=seed,
         force=force,
     )

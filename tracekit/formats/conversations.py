@@ -15,7 +15,7 @@ from tracekit.limits import MAX_TIME_NS
 from tracekit.trace.assemble import assemble, frame_of
 from tracekit.trace.filler import seeded_words
 from tracekit.trace.link import Exchange, Linker
-from tracekit.trace.messages import gist_of, tokens_by_length
+from tracekit.trace.messages import gist_of
 from tracekit.units import MS
 from tracekit.wire.jsonio import Json, dumps
 from tracekit.wire.reply import string
@@ -50,7 +50,7 @@ def _rows(source: Source) -> Iterator[Json]:
         name = str(record.get("id", record.get("question_id", number)))
         names[name] += 1
         session = name if names[name] == 1 else f"{name}~{names[name]}"
-        linker, start_ns = Linker(), 0
+        linker, start_ns = Linker(count_tokens=source.options.count_tokens), 0
         prompt: list[Json] = []
         model, tools = string(record.get("model")), _tools(record.get("tools"))
         options = {"model": model, "tools": tools}
@@ -64,7 +64,7 @@ def _rows(source: Source) -> Iterator[Json]:
                 start_ns += round(rng.exponential(source.options.think_ns))
             prompt += asked
             stands_in = any(isinstance(message, _StandIn) for message in reply)
-            estimate = sum(gist_of("assistant", message, tokens_by_length).tokens for message in reply)
+            estimate = sum(gist_of("assistant", message, source.options.count_tokens).tokens for message in reply)
             tokens = source.options.output_tokens if stands_in or not reply else round(estimate)
             end_ns = start_ns + _REPLY_NS + tokens * _TOKEN_NS
             if end_ns > MAX_TIME_NS:

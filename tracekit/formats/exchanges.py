@@ -40,7 +40,7 @@ def linked(source: Source, exchanges: Sequence[Exchange]) -> pl.DataFrame:
         raise source.error("has times that span over 10 years. Check --time-unit, and look for a stray date.")
     has_text = pl.Series([_has_text(call) for call in sorted(usable, key=lambda call: call.start_ns)])
     source.count("requests logged without their whole text, given generated prompts", len(has_text.not_().arg_true()))
-    return link_exchanges(usable).with_columns(
+    return link_exchanges(usable, source.options.count_tokens).with_columns(
         pl.col("arrival_ns") + min(starts), *(pl.when(has_text).then(name) for name in ("added", "options", "reply"))
     )
 

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from tracekit.errors import InputError
 from tracekit.limits import MAX_BODY_BYTES, MAX_DECOMPRESSED_BYTES, MAX_TIME_NS, MAX_TOKENS
+from tracekit.trace.messages import CountTokens, tokens_by_length
 from tracekit.units import SECOND
 from tracekit.wire.jsonio import Json, loads
 
@@ -41,6 +42,7 @@ class Options:
     think_ns: int = 0
     output_tokens: int = 0
     seed: int = 0
+    count_tokens: CountTokens = tokens_by_length
 
 
 class Source:

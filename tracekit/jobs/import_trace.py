@@ -3,7 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tracekit.formats.readers import READERS, format_of
 from tracekit.formats.source import Options, Source
 from tracekit.limits import MAX_TOKENS
 from tracekit.outputs import StrPath
+from tracekit.replayer.corpus import load_tokenizer
 from tracekit.trace.read import read_trace
 from tracekit.trace.schema import NOT_REPLAYED
 from tracekit.trace.transform import merge
@@ -72,13 +74,15 @@ def import_trace(
     rate: float | None = None,
     think_time: Time = "5s",
     output_tokens: int = 256,
+    tokenizer: StrPath | None = None,
     seed: int = 0,
     force: bool = False,
 ) -> Imported:
     """Read the files, each in the format that its content shows, and merge them by time.
 
     `column` names a log's columns, as `{"arrival": "ts"}` or `["arrival=ts"]`. `rate`, `think_time` and
-    `output_tokens` supply what a file of conversations does not say.
+    `output_tokens` supply what a file of conversations does not say, and `tokenizer` counts text that came without
+    counts, which is otherwise taken as four bytes a token.
     """
     paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     for valid, message in (
@@ -94,6 +98,10 @@ def import_trace(
             raise InputError(message)
     think_ns = parse_time(think_time, "--think-time", zero_ok=True)
     options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens, seed)
+    if tokenizer is not None:
+        loaded = load_tokenizer(tokenizer)
+        count = lru_cache(4096)(lambda text: len(loaded.encode(storable(text), add_special_tokens=False).ids))
+        options = replace(options, count_tokens=count)
     rng = np.random.default_rng(seed)
     with claim_trace(output, force=force, inputs=paths) as path:
         files_read = [_read(Source(file, options), format, rng if spread else None) for file in paths]
