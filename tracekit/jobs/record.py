@@ -110,7 +110,7 @@ def _record_traffic(
         raise InputError(f"--max-requests: {max_requests} is out of range. Give a count of 1 or more.")
     command = shlex.split(command) if isinstance(command, str) else command
     origin: dict[str, object] = {"command": "record", "text": not no_text, "sample": share}
-    origin |= {} if no_text else {"upstream": url.origin, "start_unix_ns": time.time_ns()}
+    origin |= {} if no_text else {"upstream": url.origin, "began_unix_s": int(time.time())}
     settings = Settings(str(journal), not no_text, share, max_requests, session_header)
 
     with listen(host, (0 if command else DEFAULT_PORT) if port is None else port) as listener:

@@ -171,7 +171,7 @@ async def _pass_on(
         capture.http_status, capture.reply_encoding = answer.status, storable(encoding)
     try:
         await response.prepare(request)
-        while data := await answer.content.readany():
+        while data := await _next_piece(answer.content):
             if capture and (room := room - len(data)) > 0:
                 capture.reply.append(data)
                 capture.reply_ns.append(monotonic_ns())
@@ -183,6 +183,16 @@ async def _pass_on(
         elif capture:
             capture.hung_up = True
     return response
+
+
+async def _next_piece(content: aiohttp.StreamReader) -> bytes:
+    """aiohttp reports a broken connection ahead of the bytes that came before it, which the caller is owed."""
+    try:
+        return await content.readany()
+    except _BROKEN:
+        if data := content._read_nowait(-1):
+            return data
+        raise
 
 
 async def _upload(request: web.Request, capture: Capture | None) -> AsyncIterator[bytes]:

@@ -95,6 +95,15 @@ def read_journal(path: StrPath) -> pl.DataFrame:
         texts = pl.lit(rows["texts"].filter(rows["texts"].list.len() > 0).explode())
         with_json = pl.element().struct.with_fields(json=texts.gather(pl.element().struct["json"]))
         return assemble(rows.with_columns(pl.col("added").list.eval(with_json), tools=texts.gather("tools")))
-    except (pl.exceptions.PolarsError, ValueError, LookupError, TypeError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise InputError(f"{path} is a damaged journal ({reason}). Cut it off before the damaged line.") from None
+    except (pl.exceptions.PolarsError, ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is a damaged journal. {_mend(path)}") from None
+
+
+def _mend(path: StrPath) -> str:
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                orjson.loads(line.strip() or b"0")
+            except ValueError:
+                return f"Its line {number} is not JSON; the lines before it can be imported on their own."
+    return "Lines were changed or taken out; import it as it was written."

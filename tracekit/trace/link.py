@@ -11,7 +11,7 @@ from typing import Any
 
 import polars as pl
 
-from tracekit.limits import MAX_TIME_NS
+from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
 from tracekit.trace.assemble import assemble, frame_of
 from tracekit.trace.exchange import Exchange
 from tracekit.trace.match import History, Match, continued, quoted, quotes_in
@@ -55,6 +55,8 @@ class Linker:
 
     def add(self, exchange: Exchange, number: int) -> dict[str, Any]:
         """The exchange's row. `number` is its id, and rises with the time of arrival."""
+        for shelf in self._recall.shelves:
+            shelf.expire(exchange.start_ns)
         api, reader = APIS[exchange.api], self._reader
         messages, tools, options = api.split(exchange.body)
         tools = None if tools is None else dumps(tools).decode()
@@ -75,7 +77,7 @@ class Linker:
         attempt = self._attempt(seen, history) if exchange.retry else None
         if attempt and match and (same := self._recall.get(attempt.continues)):
             match = Match(same, match.echo)
-        words = words_in(_new_messages(prompt, match))
+        words = words_in(self._new_messages(seen, history, match))
         related, adopts = self._place(seen, exchange, match, words, attempt)
 
         base, keep = _base(seen, related)
@@ -121,6 +123,17 @@ class Linker:
             "retries": attempt.id if attempt else None,
             "adopts": adopts,
         }
+
+    def _new_messages(self, seen: Seen, history: History, match: Match | None) -> list[Sent]:
+        """Those that may quote other requests. Replies count only where all of them are known, as in a join."""
+        had = {sent.gist.digest for sent in match.parent.messages} if match else set()
+        replies = (key("reply", history.turns[at].gist.digest) for at in history.replies)
+        all_known = not match and all(any(self._recall.before(seen, reply)) for reply in replies)
+        return [
+            sent
+            for sent in seen.messages
+            if sent.gist.digest not in had and (all_known or sent.gist.role != "assistant")
+        ]
 
     def _attempt(self, seen: Seen, history: History) -> Seen | None:
         """The failed request that an SDK's retry repeats."""
@@ -187,15 +200,6 @@ class Linker:
         seen.size = 900 + 100 * (len(seen.keys) + 2 * len(seen.quotes)) + 8 * len(prompt)
         seen.size += sum(300 + len(sent.json or b"") for sent in (*own, *seen.items))
         self._recall.waiting.add(seen)
-        for shelf in self._recall.shelves:
-            shelf.expire(seen.start_ns)
-
-
-def _new_messages(prompt: list[Sent], match: Match | None) -> list[Sent]:
-    if not match:
-        return prompt
-    had = {sent.gist.digest for sent in match.parent.messages}
-    return [sent for sent in prompt if sent.gist.digest not in had and sent.gist.role != "assistant"]
 
 
 def _base(seen: Seen, related: list[Seen]) -> tuple[Seen | None, int]:
@@ -225,12 +229,15 @@ def _with_echoes(history: History, prompt: list[Sent], match: Match | None, keep
 
 
 def _counts(exchange: Exchange, estimate: float, reply: Gist) -> dict[str, Any]:
-    guesses_output = exchange.output_tokens is None and bool(exchange.reply)
+    """One impossible count from a server must not make the whole trace invalid."""
+    given = exchange.input_tokens, exchange.output_tokens, exchange.cached_tokens
+    prompt, output, cached = (count if count is not None and 0 <= count <= MAX_TOKENS else None for count in given)
+    guesses_output = output is None and bool(exchange.reply)
     return {
-        "input_tokens": max(math.ceil(estimate), 1) if exchange.input_tokens is None else exchange.input_tokens,
-        "output_tokens": math.ceil(reply.tokens) if guesses_output else exchange.output_tokens,
-        "cached_tokens": exchange.cached_tokens,
-        "tokens_source": "estimate" if guesses_output or exchange.input_tokens is None else exchange.tokens_source,
+        "input_tokens": min(max(math.ceil(estimate), 1), MAX_TOKENS) if prompt is None else prompt,
+        "output_tokens": min(math.ceil(reply.tokens), MAX_TOKENS) if guesses_output else output,
+        "cached_tokens": cached,
+        "tokens_source": "estimate" if guesses_output or prompt is None else exchange.tokens_source,
     }
 
 
@@ -241,7 +248,7 @@ def _keys(seen: Seen, exchange: Exchange, history: History) -> tuple[int, ...]:
     if seen.status in _ANSWERED:
         if exchange.reply:
             reply = history.turns[at].gist.then(seen.reply) if at < len(history.turns) else seen.reply
-            keys += [*history.exact_keys(at, reply, seen), *history.loose_keys(at, reply)]
+            keys += history.loose_keys(at, reply) + ([] if seen.is_trimmed else history.exact_keys(at, reply, seen))
         keys += [quote.opening for quote in seen.quotes]
         keys += [key("agent", exchange.session, exchange.agent)] if exchange.session else []
         keys += [key("trace", exchange.trace)] if exchange.trace else []

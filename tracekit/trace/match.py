@@ -77,6 +77,8 @@ def continued(recall: Recall, seen: Seen, history: History) -> Match | None:
             break
         if parent := _exact(recall, seen, history, at) or _loose(recall, seen, history, at):
             return Match(parent, echo)
+        if seen.is_trimmed:  # several fit, and weaker evidence cannot choose between them
+            break
         if parent := _prompt_only(recall, seen, history, at):
             return Match(parent, None)
     return None
@@ -91,13 +93,8 @@ def _exact(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
         twins = {twin.id: twin for twin in recall.before(seen, name)}
         if twins and (name != keys[0] or seen.hint or any(map(recall.is_waiting, twins.values()))):
             break
-    if len(twins) > 1:
-        telling = history.chars(at + 1) >= _TELLING_QUESTION_CHARS
-        for sibling in recall.before(seen, history.prompt_key(history.asked)):
-            regenerated = sibling.reply.digest != seen.reply.digest and sibling.done_ns <= seen.start_ns
-            regenerated &= recall.is_waiting(sibling) and (telling or sibling.status != "ok")
-            if regenerated and sibling.continues in twins:
-                return twins[sibling.continues]
+    if len(twins) > 1 and (parent := _regenerated(recall, seen, history, at, twins)):
+        return parent
 
     def rank(twin: Seen) -> tuple[bool, bool, bool, int]:
         waited = seen.start_ns - twin.done_ns
@@ -105,6 +102,17 @@ def _exact(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
         return waited >= 0, recall.is_waiting(twin), recent, waited if recent else -waited
 
     return max(twins.values(), key=rank, default=None)
+
+
+def _regenerated(recall: Recall, seen: Seen, history: History, at: int, candidates: dict[int, Seen]) -> Seen | None:
+    """The candidate that was already asked just this, if that answer failed or was another."""
+    telling = history.chars(at + 1) >= _TELLING_QUESTION_CHARS
+    for sibling in recall.before(seen, history.prompt_key(history.asked)):
+        replaced = sibling.reply.digest != seen.reply.digest and sibling.done_ns <= seen.start_ns
+        replaced &= recall.is_waiting(sibling) and (telling or sibling.status != "ok")
+        if replaced and sibling.continues in candidates:
+            return candidates[sibling.continues]
+    return None
 
 
 def _loose(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None:
@@ -133,6 +141,9 @@ def _loose(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
                 )
                 ranked.append((rank, other))
         if ranked:
+            seen.is_trimmed = True
+            if parent := _regenerated(recall, seen, history, at, {other.id: other for _, other in ranked}):
+                return parent
             best = max(rank for rank, _ in ranked)
             tied = [other for rank, other in ranked if rank == best]
             return tied[0] if all(other.session == tied[0].session for other in tied) else None

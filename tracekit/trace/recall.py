@@ -47,6 +47,7 @@ class Seen:
     session: str = ""
     parents: dict[int, int | None] = field(default_factory=dict)  # when each ended
     continues: int | None = None
+    is_trimmed: bool = False  # so that another with the same prompt need not have the same past
     opener: tuple[int, int] | None = None  # the id and start of its conversation's first request, if that has no parent
     correction: float = 0.0  # the tokens counted by the server, less those estimated
     items: tuple[Sent, ...] = ()  # the reply, where a later prompt is put together from it or cut at it
