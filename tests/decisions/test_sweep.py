@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from urllib.request import urlopen
 
 import numpy as np
 import polars as pl
@@ -101,6 +102,9 @@ def test_fixed_levels_are_ordinary_runs_on_one_simulated_server(trace, tmp_path)
     assert "tokens/s per user" in (tmp_path / "page.html").read_text()
     with pytest.raises(InputError, match="already exists"):
         tracekit.sweep(trace, levels="2,1", output=result.path)
+    with pytest.raises(InputError, match="corpus"):
+        tracekit.sweep(trace, levels="1", output=result.path, force=True, corpus=tmp_path / "absent")
+    assert (result.path / "scale-2" / "run.json").exists()
     (result.path / "scale-1" / "notes.txt").touch()
     with pytest.raises(InputError, match="not all tracekit's own"):
         tracekit.sweep(trace, levels="1", output=result.path, force=True)
@@ -150,3 +154,12 @@ def test_a_server_that_is_down_leaves_no_folder(trace, tmp_path):
 def test_odd_options_are_refused_before_any_load(trace, options, named):
     with pytest.raises(InputError, match=named):
         tracekit.sweep(trace, **options)
+
+
+def test_a_step_waits_for_the_server_to_drain(trace, tmp_path):
+    body = json.dumps({"prompt": "hi", "max_tokens": 250, "ignore_eos": True, "stream": True}).encode()
+    with simulated_server(decode_speed=100) as url, urlopen(f"{url}/v1/completions", body):
+        result = tracekit.sweep(trace, levels="1", url=url, output=tmp_path / "sweep")
+        ended = urlopen(f"{url}/metrics").read().decode()
+    assert result.best == 1
+    assert "vllm:num_requests_running 0" in ended

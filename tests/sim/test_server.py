@@ -104,7 +104,7 @@ def test_a_reply_ends_by_itself_without_ignore_eos(url):
 
 def test_running_usage_counts_each_chunk(url):
     _, chunks = post(url, "chat", body_of("chat", ["hi"], 3))
-    assert [tokens for kind, _, tokens, _ in chunks if kind == "text"] == [1, 1, 1]
+    assert [tokens for kind, _, tokens, *_ in chunks if kind == "text"] == [1, 1, 1]
 
 
 def test_choices_count_in_the_usage(url):

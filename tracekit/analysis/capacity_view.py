@@ -106,7 +106,7 @@ def _notes(figures: Figures, best: Figures) -> Iterator[str]:
 
 def sweep_charts(figures: Figures) -> Iterator[Chart]:
     steps = [step for step in figures["steps"] if step["ended"] != "stopped"]
-    caption = f"Each point is a step, named by its {figures['by']}. A cross did not pass. Stopped steps are left out."
+    caption = f"The steps that ran to their end, by {figures['by']}. A cross did not pass."
     points = {
         "mode": "lines+markers+text",
         "text": [f"{step['level']:g}" for step in steps],
@@ -121,6 +121,10 @@ def sweep_charts(figures: Figures) -> Iterator[Chart]:
     for name in ("TTFT", "TPOT", "E2E"):
         seen = [step[f"{name.lower()}_ms"] for step in steps]
         lines = [series(rank, requests, [each[rank] for each in seen], **points) for rank in ("p50", "p99")]
-        yield Chart(f"{name} against throughput", figure(lines, "requests/s", "ms", yaxis={"type": "log"}), caption)
+        yield Chart(
+            f"{name} against throughput",
+            figure(lines, "requests/s", "ms", yaxis={"type": "log", "minorloglabels": "complete"}),
+            caption,
+        )
     trade = figure([series("median user", total, per_user, **points)], "output tokens/s in all", "tokens/s per user")
     yield Chart("Each user's speed against the total", trade, caption)

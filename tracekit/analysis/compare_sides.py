@@ -96,7 +96,7 @@ def _recorded(path: Path) -> Observed:
 
 
 def pair(sides: Sequence[Side]) -> list[list[pl.DataFrame]]:
-    """For each run of each side, the requests that every run measured to their end, in order of arrival."""
+    """For each run of each side, the requests that every run measured to their end, in the first run's order."""
     first, *others = runs = [run for side in sides for run in side.runs]
     for run in others:
         if run.digest != first.digest:
@@ -107,7 +107,7 @@ def pair(sides: Sequence[Side]) -> list[list[pl.DataFrame]]:
                 'To set loads side by side, use "tracekit sweep --levels".'
             )
     known = pl.col("measured") & (metrics.is_ok() | metrics.is_lost())
-    ids = first.requests.sort("arrival_ns", "id").select("id")
+    ids = first.requests.sort(metrics.at_ns(), "id").select("id")
     for run in runs:
         ids = ids.join(run.requests.filter(known), on="id", how="semi", maintain_order="left")
         if not ids.height:

@@ -13,6 +13,7 @@ from tracekit.analysis.compare_sides import Side
 from tracekit.analysis.page import Chart, figure, series
 from tracekit.analysis.summary import Figures
 from tracekit.analysis.view import Cell, Line, Table, Tone, View, counted, percent
+from tracekit.units import SECOND
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "mixed": "warn"}
 _HEADLINES = {
@@ -90,20 +91,23 @@ def _row(name: str, change: Figures) -> list[Cell]:
 
 def compare_charts(sides: Sequence[Side], paired: Paired) -> Iterator[Chart]:
     names = [f"{label}: {side.path}" for label, side in zip(LABELS, sides, strict=False)]
+    at_ns = paired[0][0].select(metrics.at_ns()).to_series()
     shares = np.r_[np.arange(0, 0.99, 0.005), np.linspace(0.99, 1, 11)]
     for metric in ("ttft", "tpot", "e2e"):
         spread, course = [], []
         for name, frames in zip(names, paired, strict=True):
             window = pl.int_range(pl.len()) * _WINDOWS // pl.len()
-            seen = pl.concat(rows.select("arrival_ns", window=window, ms=metrics.user_ms(metric)) for rows in frames)
+            seen = pl.concat(rows.select(at_ns, window=window, ms=metrics.user_ms(metric)) for rows in frames)
             if (seen := seen.drop_nulls()).height:
                 spread.append(series(name, np.quantile(seen["ms"], shares, method="nearest"), shares * 100))
-                medians = (
-                    seen.group_by("window").agg(pl.col("ms").median(), at=pl.col("arrival_ns").mean() / 1e9).sort("at")
-                )
-                course.append(series(name, medians["at"], medians["ms"]))
+                medians = seen.group_by("window").agg(pl.col("ms").median(), at=pl.col("at_ns").mean()).sort("at")
+                course.append(series(name, medians["at"] / SECOND, medians["ms"]))
         if spread:
             title, caption = metric.upper(), "A line that stops under 100% is missing its failed requests."
-            yield Chart(title, figure(spread, "ms", "% of requests within", xaxis={"type": "log"}), caption)
-            over_time = figure(course, "trace time (s)", "ms", yaxis={"rangemode": "tozero"})
-            yield Chart(f"{title} through the trace", over_time, "The median of the same requests on each side.")
+            yield Chart(
+                title,
+                figure(spread, "ms", "% of requests within", xaxis={"type": "log", "minorloglabels": "complete"}),
+                caption,
+            )
+            over_time = figure(course, "time in A (s)", "ms", yaxis={"rangemode": "tozero"})
+            yield Chart(f"{title} through the run", over_time, "The median of the same requests on each side.")

@@ -5,10 +5,11 @@ import math
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -96,21 +97,16 @@ def sweep(
         if not target.urls:
             options["url"] = stack.enter_context(simulated_server())
         stepper = Stepper(trace, folder, by, slos, options, progress, stops_early=fixed is None)
-        stepper.wait_until_drained()  # which also finds a server that is down, before anything is replaced
-        if not resumes:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(0o700)
-            _write_state(folder, settings, None)
-        try:
-            with suppress(KeyboardInterrupt):
+        if not target.urls:
+            stepper.say("No --url was given, so this runs against a simulated server.")
+        with nullcontext() if resumes else _begun(folder, settings), suppress(KeyboardInterrupt):
+            try:
                 for level in fixed or iter(lambda: next_level([step for step, _ in done], span), None):
                     done.append(stepper.take(level))
                 finished = True
-        finally:
-            if not any(folder.glob("*/run.json")):
-                shutil.rmtree(folder)
-            elif not finished:
-                stepper.say(f"To go on from here, run the same command with -o {shlex.quote(str(folder))}")
+            finally:
+                if done and not finished:
+                    stepper.say(f"To go on from here, run the same command with -o {shlex.quote(str(folder))}")
         figures = {"sweep": str(folder), **sweep_figures(by, texts, done, finished=finished)}
         view = sweep_view(figures)
         if finished:
@@ -173,6 +169,22 @@ def _can_resume(folder: Path, settings: dict[str, Any]) -> bool:
     if changed:
         raise InputError(f"{folder} is a sweep with another {changed[0]}. Name another with -o, or add --force.")
     return True
+
+
+@contextmanager
+def _begun(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """A new sweep's folder. If no step can start, whatever it replaced comes back."""
+    with TemporaryDirectory(prefix=f".{folder.name}.old-", dir=folder.parent) as aside:
+        replaced = folder.rename(Path(aside, "sweep")) if folder.exists() else None
+        try:
+            folder.mkdir(0o700)
+            _write_state(folder, settings, None)
+            yield
+        finally:
+            if not any(folder.glob("*/run.json")):
+                shutil.rmtree(folder, ignore_errors=True)
+                if replaced:
+                    replaced.rename(folder)
 
 
 def _write_state(folder: Path, settings: dict[str, Any], result: Figures | None) -> None:

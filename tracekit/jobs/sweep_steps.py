@@ -36,7 +36,6 @@ class Stepper:
     options: dict[str, Any]
     shows_progress: bool
     stops_early: bool
-    _drained: bool = False
     _next_look_ns: int = 0
 
     def say(self, message: str) -> None:
@@ -49,9 +48,9 @@ class Stepper:
         if (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
             figures = report(run, slo=texts).figures
         else:
-            self.wait_until_drained()
+            self._wait_until_drained()
             shutil.rmtree(run, ignore_errors=True)
-            self._drained, self._next_look_ns = False, 2 * SECOND
+            self._next_look_ns = 2 * SECOND
             options: dict[str, Any] = self.options | {
                 self.by: level,
                 "stop_when": self._is_past_saving if self.stops_early else None,
@@ -65,10 +64,8 @@ class Stepper:
         self.say(f"{self.by} {level:g}: {outcome_in_words(step.outcome, step.missed)}")
         return step, figures
 
-    def wait_until_drained(self) -> None:
+    def _wait_until_drained(self) -> None:
         """Until /metrics shows no request. Where there is none, the scraper's few tries make a pause."""
-        if self._drained:
-            return
         target = Target(ReplayOptions(**self.options))
         endpoints = [target.endpoint(url) for url in target.urls]
         scraper = Scraper(endpoints, target.profile(target.urls[0]).metrics_path, time.monotonic_ns)
@@ -84,7 +81,6 @@ class Stepper:
                 busy = {row["url"]: row.get("waiting") or row.get("running") for row in scraper.rows.copy()}
         finally:
             scraper.finish()
-        self._drained = True
 
     def _is_past_saving(self, progress: Progress) -> bool:
         if progress.elapsed_ns < self._next_look_ns:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from tracekit.errors import InputError
+from tracekit.limits import MAX_TOKENS
 from tracekit.units import SECOND
 
 BLOCK_TOKENS = 16
@@ -32,7 +33,7 @@ class Hardware:
 
     @property
     def longest_sequence(self) -> int:
-        return min(self.context_tokens, self.cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
+        return min(self.context_tokens, self.cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS, MAX_TOKENS)
 
 
 @dataclass(eq=False, slots=True)
