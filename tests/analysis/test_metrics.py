@@ -77,3 +77,8 @@ def test_groups_come_in_numeric_order_with_unknown_last():
         "512-1023",
         "unknown",
     ]
+
+
+def test_the_smallest_of_very_many_groups_become_one():
+    groups = split(requests([0] * 305, [1] * 305, [2] * 305, group=[*map(str, range(300)), *["z"] * 5]), "group")
+    assert (len(groups), len(groups["z"]), list(groups)[-1], len(groups["all others"])) == (201, 5, "all others", 101)

@@ -13,7 +13,7 @@ _SIZES = {
     "uncached-length": metrics.uncached_tokens(),
 }
 GROUPINGS = ("group", "turn", "input-length", "uncached-length", "model", "url")
-_SINGLE_TURNS = 8
+_SINGLE_TURNS, _MOST_GROUPS = 8, 200
 
 
 def check_grouping(by: str | None) -> None:
@@ -33,6 +33,9 @@ def group_label(by: str) -> pl.Expr:
 
 
 def split(requests: pl.DataFrame, by: str) -> dict[str, pl.DataFrame]:
-    """The requests of each group, by label, in the groups' natural order."""
-    ordered = requests.sort((_NAMES | _SIZES)[by], nulls_last=True, maintain_order=True)
-    return {str(label): rows for (label,), rows in ordered.group_by(group_label(by), maintain_order=True)}
+    """The requests of each group, by label, in the groups' natural order. Past 200, the smallest become one."""
+    sizes = requests.group_by(group_label(by)).len().sort("len", "label", descending=[True, False])
+    rare = group_label(by).is_in(sizes["label"].slice(_MOST_GROUPS).implode())
+    label = pl.when(rare).then(pl.lit("all others")).otherwise(group_label(by))
+    ordered = requests.sort(rare, (_NAMES | _SIZES)[by], nulls_last=True, maintain_order=True)
+    return {str(name): rows for (name,), rows in ordered.group_by(label, maintain_order=True)}

@@ -10,7 +10,7 @@ from tracekit.analysis import metrics
 from tracekit.analysis.backlog import Episode, find_episodes
 from tracekit.analysis.intervals import block
 from tracekit.analysis.phases import Full, Span, full_period, steady_span
-from tracekit.analysis.view import number
+from tracekit.analysis.view import moment, number
 from tracekit.units import SECOND, format_time
 
 LEAST_REQUESTS = 50
@@ -66,7 +66,7 @@ def _overloaded(episodes: list[Episode]) -> Load | None:
     worst = max(lasting or episodes, key=lambda episode: episode.peak_backlog)
     offered = f"{number(worst.offered_per_s)} requests/s were offered" if worst.offered_per_s else "they came at once"
     words = (
-        f"From {_time(worst.from_s)} the backlog grew, to {worst.peak_backlog:,} requests: {offered} and the server "
+        f"From {moment(worst.from_s)} the backlog grew, to {worst.peak_backlog:,} requests: {offered} and the server "
         f"sustained {number(worst.sustained_per_s)}/s. These latencies measure the run's length, not the server."
     )
     return Load("overloaded", words, worst.from_s, worst.offered_per_s, worst.sustained_per_s)
@@ -88,7 +88,7 @@ def _shedding(measured: pl.DataFrame) -> Load | None:
         return None
     offered, sustained = (requests * SECOND / (last - first) for requests in (since.height, ok))
     words = (
-        f"From {format_time(first)} the server refused or timed out {count / since.height:.0%} of the requests: "
+        f"From {moment(first / SECOND)} the server refused or timed out {count / since.height:.0%} of the requests: "
         f"{number(offered)} requests/s were offered and it sustained {number(sustained)}."
     )
     return Load("overloaded", words, first / SECOND, offered, sustained)
@@ -129,7 +129,7 @@ def _saturated(measured: pl.DataFrame) -> Load:
     if full is None:
         return Load("saturated", f"{words} The run ended as soon as it had filled the server, so run it for longer.")
     words += (
-        f" While full, the server finished {number(full.requests_per_s)} requests/s and "
+        f" At full load the server finished {number(full.requests_per_s)} requests/s and "
         f"{number(full.output_tokens_per_s)} output tokens/s, for {_time(full.to_s - full.from_s)}: "
         f"{'far' if full.outlasted_filling else 'not far'} longer than the {_time(full.fill_s)} that filling it took."
     )

@@ -18,7 +18,14 @@ from tracekit.terminal import printable
 COLORS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#64748b")
 _MARKER = '<!doctype html>\n<meta name="generator" content="tracekit">\n'
 _NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
-_AXIS = {"gridcolor": "#eef1f5", "zerolinecolor": "#cbd5e1", "automargin": True, "title": {"standoff": 8}}
+_AXIS = {
+    "exponentformat": "none",
+    "separatethousands": True,
+    "gridcolor": "#eef1f5",
+    "zerolinecolor": "#cbd5e1",
+    "automargin": True,
+    "title": {"standoff": 8},
+}
 _TEMPLATE = {
     "layout": {
         "colorway": COLORS,

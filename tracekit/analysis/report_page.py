@@ -89,7 +89,7 @@ def _over_time(requests: pl.DataFrame, server: pl.LazyFrame, figures: Figures) -
     )
     if requests["session"].n_unique() < requests.height:
         levels += level("open sessions", session_spans(requests), _GREY)
-    yield chart("Concurrency", levels, "requests", "A level that keeps climbing is an overload.")
+    yield chart("Concurrency", levels, "requests", "A level that climbs while the load does not is a backlog.")
 
     window = (((pl.col("due_ns") - first) // width + 0.5) * width + first) / SECOND
     for title, metric in (("TTFT", metrics.ttft_ms()), ("TPOT", metrics.tpot_ms()), ("E2E", metrics.e2e_ms())):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tracekit.analysis.summary import Figures
-from tracekit.analysis.view import Cell, Line, Table, Tone, View, counted, number, percent
+from tracekit.analysis.view import Cell, Line, Table, Tone, View, counted, moment, number, percent
 from tracekit.run.schema import RunInfo
 from tracekit.units import SECOND, format_time
 
@@ -54,12 +55,8 @@ def _x(factor: float | str | None) -> str:
     return number(factor) if factor is None or isinstance(factor, str) else f"{float(f'{factor:.3g}'):g}x"
 
 
-def _time(seconds: float) -> str:
-    return format_time(seconds * SECOND)
-
-
 def _span(span: Figures) -> str:
-    return f"{span['from_s']:,.1f}-{span['to_s']:,.1f} s"
+    return f"{span['from_s']:,.1f}-{moment(span['to_s'])}"
 
 
 def _client(figures: Figures) -> str:
@@ -90,7 +87,7 @@ def _requests(figures: Figures, quote_errors: bool) -> Iterator[Line]:
     counts = figures["requests"]
     text = f"{counts['ok']:,} of {counts['total']:,} ok, {counts['failed']:,} failed"
     text += "".join(f", {counts[status]:,} {status}" for status in ("cancelled", "skipped") if counts[status])
-    text += f", in {_time(figures['duration_s'])}." if figures["duration_s"] else "."
+    text += f", in {format_time(figures['duration_s'] * SECOND)}." if figures["duration_s"] else "."
     if figures["unmeasured_requests"]:
         text += f" {figures['unmeasured_requests']:,} more are left out of the figures."
     yield Line("Requests", text)
@@ -116,28 +113,37 @@ def _latencies(figures: Figures) -> Table:
         del shown["Session"]
     if figures["prefill_slots"]["limit"]:
         shown |= {"Gate wait": figures["gate_wait_ms"], "TTFT from due": figures["ttft_from_due_ms"]}
-    # An overloaded run's latencies tend to no value that an interval could hold.
-    intervals = figures["verdict"]["load"] != "overloaded" and any(figures["e2e_ms"]["intervals"].values())
-    caption = f"Of ok requests{', with 95% intervals' if intervals else ''}."
-    if intervals and figures["load"]["episodes"]:
-        caption += " Bursts make them wide."
+    caption = "Of ok requests."
+    if figures["workload"]["estimated_requests"]:
+        caption += " TPOT is an estimate."
     if steady := figures["steady_state"]:
         shown |= {f"Steady {LATENCY_NAMES[key]}": steady[key] for key in ("ttft_ms", "tpot_ms", "e2e_ms")}
         caption += f" Steady: {_span(steady)}, without warm-up and drain."
     if any(figure["few_samples"] for figure in shown.values()):
         caption += " * Too few samples."
-    rows = [
-        [name, *(_figure(figure, statistic, interval=intervals) for statistic in _STATISTICS), figure["max"]]
-        for name, figure in shown.items()
-        if figure["count"] or name == "TTFT"
-    ]
-    return Table(["Latency, ms", *_STATISTICS, "max"], rows, caption)
+
+    def rows(*, intervals: bool) -> list[list[Cell]]:
+        return [
+            [name, *(_figure(figure, statistic, interval=intervals) for statistic in _STATISTICS), figure["max"]]
+            for name, figure in shown.items()
+            if figure["count"] or name == "TTFT"
+        ]
+
+    plain = Table(["Latency, ms", *_STATISTICS, "max"], rows(intervals=False), caption)
+    # An overloaded run's latencies tend to no value that an interval could hold.
+    if figures["verdict"]["load"] == "overloaded" or not any(figures["e2e_ms"]["intervals"].values()):
+        return plain
+    caption += f" In brackets, 95% intervals{', which bursts make wide' if figures['load']['episodes'] else ''}."
+    narrow = replace(plain, caption=f"{plain.caption} A wider terminal shows intervals.")
+    return Table(plain.columns, rows(intervals=True), caption, narrow)
 
 
 def _rates(figures: Figures) -> Iterator[Line]:
     rate = {name: number(value) for name, value in figures["throughput"].items()}
     busy, speedup, drift = figures["concurrency"], figures["speedup"], figures["workload"]["input_drift"]
-    text = f"{rate['requests_per_s']} requests/s; {number(busy['mean'])} in flight on average, "
+    trimmed = figures["steady_state"]
+    steady = f" ({number(trimmed['throughput']['requests_per_s'])} steady)" if trimmed else ""
+    text = f"{rate['requests_per_s']} requests/s{steady}; {number(busy['mean'])} in flight on average, "
     text += f"{number(busy['max'])} at most."
     if speedup["achieved"]:
         text += f" Speed-up {_x(speedup['achieved'])}" + (

@@ -6,10 +6,12 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.page import COLORS, Chart, figure, label
+from tracekit.analysis.view import moment
 from tracekit.terminal import printable
 from tracekit.units import MS, SECOND
+from tracekit.wire.reply import OUTPUT_KINDS
 
-_MOST_SESSIONS, _WORST_SESSIONS, _MOST_REQUESTS = 60, 10, 2000
+_MOST_SESSIONS, _WORST_SESSIONS, _MOST_REQUESTS, _MOST_LANES = 60, 10, 2000, 8
 _MOST_CHUNKS, _MOST_CHUNKS_WITH_TEXT = 150_000, 60_000
 _TEXT_CHARS, _NAME_CHARS = 40, 28
 _PHASES = (
@@ -24,29 +26,42 @@ def timeline(requests: pl.DataFrame, chunks: pl.LazyFrame, *, with_text: bool) -
     shown = _chosen(requests).with_columns(
         sent=pl.coalesce("sent_ns", "end_ns"), first=pl.coalesce("first_token_ns", "end_ns")
     )
-    shown = shown.with_columns(row=pl.col("session").rle_id(), place=pl.int_range(pl.len()))
+    # Sessions that would be slivers on the run's time axis each start from their own zero.
+    brief = (pl.col("end_ns") - pl.col("began")).max() < 0.1 * (pl.col("end_ns").max() - pl.col("began").min())
+    aligned = shown.select(brief).item()
+    shown = shown.with_columns(row=_rows(shown), place=pl.int_range(pl.len()), zero="began" if aligned else 0)
     ok, not_ok = shown.filter(metrics.is_ok()), shown.filter(~metrics.is_ok())
     bars = [_bars(ok, *phase) for phase in _PHASES] + [_bars(not_ok, "not ok", "due_ns", "end_ns", COLORS[4])]
     # A request can be far narrower than a pixel, so each has a mark to see and to click.
     marks: dict[str, Any] = {
         "type": "scatter",
         "mode": "markers",
-        "x": shown["due_ns"] / SECOND,
+        "x": (shown["due_ns"] - shown["zero"]) / SECOND,
         "y": shown["row"],
         "name": "due",
     }
     colors = [COLORS[7] if status == "ok" else COLORS[4] for status in shown["status"]]
     marks |= {"marker": {"symbol": "line-ns-open", "size": 7, "color": colors}, "showlegend": False}
-    names = [label(name[:_NAME_CHARS]) for name in shown["session"].fill_null("").unique(maintain_order=True)]
-    rows = {"tickvals": list(range(len(names))), "ticktext": names, "range": [len(names), -1], "zeroline": False}
-    layout = {"barmode": "overlay", "height": 110 + 12 * len(names), "yaxis": rows | {"tickfont": {"size": 9}}}
+    firsts = shown.unique("session", keep="first", maintain_order=True)
+    names = [
+        label(str(name)[:_NAME_CHARS] + (f" at {moment(began / SECOND)}" if aligned else ""))
+        for name, began in firsts.select("session", "began").rows()
+    ]
+    count = shown.select(pl.col("row").max() + 1).item()
+    rows = {"tickvals": firsts["row"], "ticktext": names, "range": [count, -1], "zeroline": False}
+    layout = {"barmode": "overlay", "height": min(110 + 12 * count, 1400), "yaxis": rows | {"tickfont": {"size": 9}}}
     total = requests["session"].n_unique()
     caption = "Drag to zoom, and click a request to see its chunks."
     if shown.height < requests.height:
         caption += f" {len(names)} of {total:,} sessions: the slowest, and others from all over the run."
     data = [*bars, marks | _pointing_to(shown)]
     charts = [
-        Chart("Sessions", figure(data, "run time, s", "", **layout), caption, wide=True),
+        Chart(
+            "Sessions",
+            figure(data, "time in the session, s" if aligned else "run time, s", "", **layout),
+            caption,
+            wide=True,
+        ),
         Chart("Request", figure([{}], "time since it was sent, ms", "output chunks", showlegend=True), wide=True),
     ]
     slowest = shown.select(metrics.e2e_ms().fill_null(0).arg_max()).item()
@@ -69,6 +84,21 @@ def _chosen(requests: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(pl.int_range(pl.len()).over("session") < _MOST_REQUESTS // sessions.height)
 
 
+def _rows(shown: pl.DataFrame) -> pl.Series:
+    """A row for each session, and more where its requests overlap."""
+    rows, top = [], 0
+    for session in shown.partition_by("session"):
+        free_at: list[int] = []
+        for due, end in session.select("due_ns", "end_ns").rows():
+            if len(free_at) < _MOST_LANES and all(at > due for at in free_at):
+                free_at.append(due)
+            lane = free_at.index(min(free_at))
+            free_at[lane] = end
+            rows.append(top + lane)
+        top += len(free_at)
+    return pl.Series(rows)
+
+
 def _pointing_to(rows: pl.DataFrame) -> dict[str, Any]:
     return {
         "customdata": rows["place"],
@@ -78,7 +108,12 @@ def _pointing_to(rows: pl.DataFrame) -> dict[str, Any]:
 
 
 def _bars(rows: pl.DataFrame, name: str, start: str, end: str, color: str) -> dict[str, Any]:
-    place = {"base": rows[start] / SECOND, "x": (rows[end] - rows[start]) / SECOND, "y": rows["row"], "width": 0.7}
+    place = {
+        "base": (rows[start] - rows["zero"]) / SECOND,
+        "x": (rows[end] - rows[start]) / SECOND,
+        "y": rows["row"],
+        "width": 0.7,
+    }
     return {"type": "bar", "orientation": "h", "name": name, "marker": {"color": color}} | place | _pointing_to(rows)
 
 
@@ -95,7 +130,7 @@ def _details(shown: pl.DataFrame, chunks: pl.LazyFrame, with_text: bool) -> list
     by_request = (
         rows.collect(engine="streaming")
         .sort("id", "seq")
-        .with_columns(so_far=pl.col("kind").is_in(["text", "reasoning", "tool"]).cum_sum().over("id"), count=count)
+        .with_columns(so_far=pl.col("kind").is_in(OUTPUT_KINDS).cum_sum().over("id"), count=count)
         .filter(kept)
         .partition_by("id", as_dict=True)
     )

@@ -4,7 +4,6 @@ import csv
 import io
 import math
 import re
-import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +39,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
+    narrow: "Table | None" = None  # for a terminal in which this one would not fit
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,20 @@ def percent(share: float | None) -> str:
     return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 
+def moment(seconds: float) -> str:
+    """A time in the run, as the charts and --from have it."""
+    return f"{seconds:,.1f} s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_view(view: View) -> None:
-    _draw(view, Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH))
+    if sys.stdout.isatty():
+        _draw(view, Console())
+    else:
+        print(to_text(view))
 
 
 def to_text(view: View) -> str:
@@ -91,14 +99,20 @@ def _draw(view: View, console: Console) -> None:
             line.add_row(Text(printable(part.label), _STYLES[part.tone]), Text(printable(part.text)))
             console.print(line)
             continue
-        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for place, heading in enumerate(part.columns):
-            table.add_column(Text(printable(heading)), justify="right" if place else "left", overflow="fold")
-        for row in part.rows:
-            table.add_row(*(Text(number(cell)) for cell in row))
-        console.print(table)
-        if part.caption:
-            console.print(Text(printable(part.caption), "dim"))
+        needed = console.measure(_rich_table(part), options=console.options.update_width(console.width + 1)).maximum
+        table = part.narrow if part.narrow and needed > console.width else part
+        console.print(_rich_table(table))
+        if table.caption:
+            console.print(Text(printable(table.caption), "dim"))
+
+
+def _rich_table(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, heading in enumerate(table.columns):
+        drawn.add_column(Text(printable(heading)), justify="right" if place else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(number(cell)) for cell in row))
+    return drawn
 
 
 def to_markdown(view: View) -> str:

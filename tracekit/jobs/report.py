@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import orjson
 import polars as pl
 
 from tracekit.analysis import metrics
@@ -14,9 +13,10 @@ from tracekit.analysis.intervals import chunk_sample_of
 from tracekit.analysis.page import claim_page
 from tracekit.analysis.report_page import write_report_page
 from tracekit.analysis.report_view import report_table, report_view
+from tracekit.analysis.result import Result
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.summary import Figures, summarize
-from tracekit.analysis.view import View, to_csv, to_markdown, to_text
+from tracekit.analysis.summary import summarize
+from tracekit.analysis.view import to_csv
 from tracekit.errors import InputError
 from tracekit.outputs import StrPath
 from tracekit.run.read import Run, open_run
@@ -32,31 +32,16 @@ class LoadedRun(Run):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Result):
     path: Path
-    figures: Figures
-    view: View
 
     @property
     def exit_status(self) -> int:
         """1 if an SLO was missed or no request succeeded."""
         return 0 if self.figures["requests"]["ok"] and all(slo["met"] for slo in self.figures["slos"]) else 1
 
-    def to_json(self) -> str:
-        return orjson.dumps(self.figures, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY).decode()
-
-    def to_dict(self) -> dict[str, Any]:
-        """The object that --json prints."""
-        return dict(orjson.loads(self.to_json()))
-
-    def to_markdown(self) -> str:
-        return to_markdown(self.view)
-
     def to_csv(self) -> str:
         return to_csv(report_table(self.figures))
-
-    def __repr__(self) -> str:
-        return to_text(self.view)
 
 
 def load_run(path: StrPath) -> LoadedRun:
@@ -94,7 +79,7 @@ def report(
         except pl.exceptions.PolarsError as error:
             reason = str(error).partition("\n")[0][:200]
             raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
-    return Report(run.path, figures, report_view(run.info, figures))
+    return Report(figures, report_view(run.info, figures), run.path)
 
 
 def _narrowed(requests: pl.DataFrame, start: Time | None, end: Time | None) -> pl.DataFrame:
