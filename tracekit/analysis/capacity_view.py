@@ -49,7 +49,8 @@ def outcome_in_words(outcome: str, missed: Sequence[str]) -> str:
 
 def sweep_view(figures: Figures) -> View:
     columns = [figures["by"], "TTFT p50", "p99", "TPOT p50", "p99", "hit ratio", "requests/s", "tokens/min in", "out"]
-    caption = "Times are in ms, over the requests that were ok. * Stopped early."
+    caption = "Times are in ms, over the requests that were ok."
+    caption += " * Stopped early." * any(step["ended"] == "stopped" for step in figures["steps"])
     table = Table([*columns, "failed", "result"], list(map(_row, figures["steps"])), caption)
     title = f"Sweep by {figures['by']}" + " (simulated)" * figures["simulated"]
     return View(

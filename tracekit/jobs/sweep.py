@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -174,17 +174,19 @@ def _can_resume(folder: Path, settings: dict[str, Any]) -> bool:
 @contextmanager
 def _begun(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
     """A new sweep's folder. If no step can start, whatever it replaced comes back."""
-    with TemporaryDirectory(prefix=f".{folder.name}.old-", dir=folder.parent) as aside:
-        replaced = folder.rename(Path(aside, "sweep")) if folder.exists() else None
-        try:
-            folder.mkdir(0o700)
-            _write_state(folder, settings, None)
-            yield
-        finally:
-            if not any(folder.glob("*/run.json")):
-                shutil.rmtree(folder, ignore_errors=True)
-                if replaced:
-                    replaced.rename(folder)
+    aside = folder.with_name(f".{folder.name}.old-{os.getpid()}")
+    replaced = folder.rename(aside) if folder.exists() else None
+    try:
+        folder.mkdir(0o700)
+        _write_state(folder, settings, None)
+        yield
+    finally:
+        if not any(folder.glob("*/run.json")):
+            shutil.rmtree(folder, ignore_errors=True)
+            if replaced:
+                replaced.rename(folder)
+        elif replaced:
+            shutil.rmtree(replaced)
 
 
 def _write_state(folder: Path, settings: dict[str, Any], result: Figures | None) -> None:
