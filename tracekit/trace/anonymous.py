@@ -4,7 +4,7 @@ import polars as pl
 
 from tracekit.trace.blocks import Blocker
 from tracekit.trace.messages import ROLES
-from tracekit.trace.nested import edit_field
+from tracekit.trace.nested import edit_field, edit_lists
 from tracekit.trace.schema import STATUSES
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.apis import APIS
@@ -23,7 +23,7 @@ def rekeyed(rows: pl.DataFrame, blocker: Blocker) -> pl.DataFrame:
 
     def keyed(ids: pl.Series, _: object) -> pl.Series:
         distinct = ids.unique()
-        return ids.replace_strict(distinct, [blocker.keyed(id, -1) for id in distinct], return_dtype=pl.Int64)
+        return ids.replace_strict(distinct, [blocker.keyed([id])[0] for id in distinct], return_dtype=pl.Int64)
 
     return rows.with_columns(edit_field(rows["added"], "blocks", lambda blocks, _: edit_field(blocks, "id", keyed)))
 
@@ -31,32 +31,29 @@ def rekeyed(rows: pl.DataFrame, blocker: Blocker) -> pl.DataFrame:
 def allowed(rows: pl.DataFrame) -> pl.DataFrame:
     """A whole trace without text, with its requests, sessions, groups and models numbered in order of arrival."""
 
-    def renumbered(ids: pl.Expr) -> pl.Expr:
+    def renumbered(ids: pl.Series, _: object = None) -> pl.Series:
         return ids.replace_strict(rows["id"], pl.int_range(rows.height, eager=True), default=None)
 
-    def named(column: str) -> pl.Expr:
-        names = rows[column].drop_nulls().unique(maintain_order=True)
-        numbered = f"{column}-" + pl.int_range(len(names), eager=True).cast(pl.String)
-        return pl.col(column).replace_strict(names, numbered, default=None, return_dtype=pl.String)
+    def named(column: pl.Series) -> pl.Series:
+        names = column.drop_nulls().unique(maintain_order=True)
+        numbered = f"{column.name}-" + pl.int_range(len(names), eager=True).cast(pl.String)
+        return column.replace_strict(names, numbered, default=None, return_dtype=pl.String)
 
-    def one_of(value: pl.Expr, words: list[str]) -> pl.Expr:
-        return pl.when(value.is_in(words)).then(value)
+    def one_of(column: str, words: list[str]) -> pl.Expr:
+        return pl.when(pl.col(column).is_in(words)).then(column)
 
-    field = pl.element().struct
-    message = pl.struct(
-        role=one_of(field["role"], ROLES).fill_null("user"),
-        json=pl.lit(None, pl.String),
-        blocks=field["blocks"],
-        reply_to=renumbered(field["reply_to"]),
-    )
+    def bare(messages: pl.Series, _: object) -> pl.Series:
+        fields = messages.struct.unnest()
+        role, json = one_of("role", ROLES).fill_null("user"), pl.lit(None, pl.String).alias("json")
+        return fields.select(role, json, "blocks", renumbered(fields["reply_to"])).to_struct()
+
     kept = rows.select(
         *_NUMBERS,
-        *(one_of(pl.col(column), words) for column, words in _WORDS.items()),
-        *map(named, ("session", "group", "model")),
-        renumbered(pl.col("id", "base")),
-        pl.col("parents").list.eval(renumbered(pl.element())),
-        pl.col("added").list.eval(message),
+        *(one_of(column, words) for column, words in _WORDS.items()),
+        *(named(rows[column]) for column in ("session", "group", "model")),
+        *(renumbered(rows[column]) for column in ("id", "base")),
+        edit_lists(rows["parents"], renumbered),
+        edit_lists(rows["added"], bare),
     )
-    return kept.select(
-        name if name in kept.columns else pl.lit(None, kind).alias(name) for name, kind in DTYPES.items()
-    )
+    absent = [pl.lit(None, kind).alias(name) for name, kind in DTYPES.items() if name not in kept.columns]
+    return kept.with_columns(absent).select(list(DTYPES))

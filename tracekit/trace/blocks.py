@@ -5,10 +5,12 @@ remaining tokens are shared among its new pieces.
 """
 
 import hashlib
-import struct
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from functools import lru_cache
+from itertools import accumulate, chain, groupby, islice, pairwise
+from operator import xor
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -20,14 +22,19 @@ from tracekit.trace.messages import MEDIA_TOKENS, MESSAGE_TOKENS, ROLES, parts_o
 from tracekit.wire.apis import APIS
 from tracekit.wire.completions import PromptApi
 from tracekit.wire.jsonio import dumps, loads
-from tracekit.wire.reply import CHARS_PER_TOKEN
 
 _TEXT_COLUMNS = ("tools", "options", "reply")
-_PAIR = struct.Struct("<qq")
+# JSON and figures take twice the tokens of prose, byte for byte, so signs, digits and capitals weigh more.
+_BYTE_WEIGHTS = bytes(
+    6 if byte > 127 else 2 if chr(byte).islower() else 5 if byte == 32 else 8 if chr(byte).isalnum() else 10
+    for byte in range(256)
+)
+_TOKEN_WEIGHT = 14
+_EARLY_STARTS = list(accumulate(range(120), lambda at, _: at + max(at >> 5, 16), initial=0))
 
 
 class _Cut(NamedTuple):
-    """A message as pieces: a checksum and a weight in bytes for each."""
+    """A message as pieces: a checksum and a weight for each."""
 
     role: str
     reply_to: int | None
@@ -56,11 +63,12 @@ class Blocker:
     """Takes a trace's rows in order. It knows again at least the latest `pieces` pieces of text."""
 
     def __init__(self, key: bytes, *, pieces: int = 2_000_000) -> None:
-        self._hasher = hashlib.blake2s(key=hashlib.blake2s(key).digest(), digest_size=8)
+        self._key = hashlib.sha256(key).digest()
         self._prompts: dict[int, _Prompt] = {}
         self._most_pieces = pieces
-        self._lengths: dict[int, int] = {}
-        self._older_lengths: dict[int, int] = {}
+        # By the id before a piece xor its checksum: the piece's id, shifted, and its length.
+        self._known: dict[int, int] = {}
+        self._older_known: dict[int, int] = {}
 
     def convert(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The next rows, which have all the columns, without text."""
@@ -104,17 +112,15 @@ class Blocker:
         """No later row has this one as its base."""
         self._prompts.pop(request, None)
 
-    def keyed(self, first: int, second: int = 0) -> int:
-        """A number that tells nothing of these two without the key. It leaves room for a length to be added."""
-        hasher = self._hasher.copy()
-        hasher.update(_PAIR.pack(first, second))
-        return int.from_bytes(hasher.digest(), signed=True) >> 1
+    def keyed(self, numbers: Sequence[int], count: int = 1) -> Sequence[int]:
+        """Ids that tell nothing of the numbers without the key."""
+        return array("q", hashlib.shake_128(self._key + array("q", numbers).tobytes()).digest(8 * count))
 
     def _convert(self, row: Row) -> tuple[int, list[_Message]]:
-        tools = None if row["tools"] is None else _cut("system", None, _as_text(loads(row["tools"])))
+        tools = None if row["tools"] is None else _cut_tools(row["tools"])
         api = APIS[row["api"]]
         bare = isinstance(api, PromptApi)
-        cuts = [_cut(sent["role"], sent["reply_to"], loads(sent["json"]), bare=bare) for sent in row["added"] or ()]
+        cuts = [_cut_json(sent["role"], sent["reply_to"], sent["json"], bare) for sent in row["added"] or ()]
         last, base = None, self._prompts.get(row["base"])
         if base:
             last = base.last
@@ -148,32 +154,31 @@ class Blocker:
     def _blocks(
         self, last: _Message | None, cuts: list[_Cut], total: int | None, *, learn: bool
     ) -> tuple[list[int], list[int]]:
-        """Ids and lengths. An id is a keyed hash of the id before and the piece, plus the length."""
-        sums, weights = [s for cut in cuts for s in cut.sums], [w for cut in cuts for w in cut.weights]
-        first, before = (last.ids[-1], last.tokens_so_far) if last else (0, 0)
-        ids: list[int] = []
-        tokens: list[int] = []
-        if len(self._lengths) > self._most_pieces:
-            self._lengths, self._older_lengths = {}, self._lengths
+        """Ids and lengths. New ids are a keyed hash of the id before them, their pieces and their lengths."""
+        sums, weights = [*chain(*(cut.sums for cut in cuts))], [*chain(*(cut.weights for cut in cuts))]
+        ids, tokens = [last.ids[-1] if last else 0], [last.tokens_so_far if last else 0]
+        if len(self._known) > self._most_pieces:
+            self._known, self._older_known = {}, self._known
         for checksum in sums:
-            piece = self.keyed(ids[-1] if ids else first, checksum)
-            if (length := self._lengths.get(piece, self._older_lengths.get(piece))) is None:
-                break
-            self._lengths[piece] = length
-            ids.append(piece + length)
-            tokens.append(length)
-        left = round(sum(weights[len(ids) :]) / CHARS_PER_TOKEN) if total is None else total - before - sum(tokens)
-        while ids and (left < min(len(sums) - len(ids), len(cuts)) or (left and len(ids) == len(sums))):
+            if (block := self._known.get(piece := ids[-1] ^ checksum)) is None:
+                if (block := self._older_known.get(piece)) is None:
+                    break
+                self._known[piece] = block
+            ids.append(block >> 32)
+            tokens.append(block & 0xFFFFFFFF)
+        known = len(ids) - 1
+        left = round(sum(weights[known:]) / _TOKEN_WEIGHT) if total is None else total - sum(tokens)
+        forks = False
+        while known and (left < min(len(sums) - known, len(cuts)) or (left and known == len(sums))):
             ids.pop()
-            left += tokens.pop()
-        known = len(ids)
-        for checksum, length in zip(sums[known:], self._shares(cuts, weights, known, left), strict=True):
-            piece = self.keyed(ids[-1] if ids else first, checksum)
-            if learn:
-                self._lengths.setdefault(piece, length)
-            ids.append(piece + length)
-            tokens.append(length)
-        return ids, tokens
+            left, known, forks = left + tokens.pop(), known - 1, True
+        lengths = self._shares(cuts, weights, known, left)
+        new = self.keyed([ids[-1], *sums[known:], *lengths], len(lengths))
+        if learn:
+            pieces = map(xor, [ids[-1], *new], sums[known:])
+            blocks = [id << 32 | length for id, length in zip(new, lengths, strict=True)]
+            self._known.update(islice(zip(pieces, blocks, strict=True), forks, None))  # a piece keeps its first length
+        return [*ids[1:], *new], [*tokens[1:], *lengths]
 
     def _shares(self, cuts: list[_Cut], weights: list[int], known: int, left: int) -> list[int]:
         """The lengths of the pieces after the known ones. A reply is as long as the server said, if that can be."""
@@ -201,31 +206,39 @@ def _back_from(last: _Message | None) -> Iterator[_Message]:
         last = last.previous
 
 
+@lru_cache(maxsize=64)
+def _cut_json(role: str, reply_to: int | None, json: str, bare: bool) -> _Cut:
+    return _cut(role, reply_to, loads(json), bare=bare)
+
+
+@lru_cache(maxsize=64)
+def _cut_tools(json: str) -> _Cut:
+    return _cut("system", None, _as_text(loads(json)))
+
+
 def _cut(role: str, reply_to: int | None, message: Any, *, bare: bool = False) -> _Cut:
-    """Pieces begin at 16 bytes and grow with their offset, so the prefix that two messages share is found to 3%."""
-    role, sums, weights, text = plain_role(role), array("I"), array("H"), bytearray()
-    seed = 0 if bare else ROLES.index(role) + 1
-
-    def flush() -> None:
-        at = 0
-        while at < len(text):
-            piece = text[at : at + min(max(at >> 5, 16), 256)]
-            sums.append(crc32(piece, 0 if sums else seed))
-            weights.append(len(piece))
-            at += len(piece)
-        text.clear()
-
-    for part in parts_of(message):
-        if part.kind == "media":
-            flush()
-            sums.append(crc32(utf8(part.text), seed))
-            weights.append(MEDIA_TOKENS * CHARS_PER_TOKEN)
+    role, sums, weights = plain_role(role), array("I"), array("H")
+    for is_media, run in groupby(parts_of(message), lambda part: part.kind == "media"):
+        if is_media:
+            pieces = [utf8(part.text) for part in run]
+            weights.extend([MEDIA_TOKENS * _TOKEN_WEIGHT] * len(pieces))
         else:
-            text += utf8(part.text)
-    text += b"" if text or sums else b" "
-    flush()
-    weights[0] += MESSAGE_TOKENS * CHARS_PER_TOKEN if seed else 0
+            text = utf8("".join(part.text for part in run))
+            pieces = [text[start:stop] for start, stop in _bounds(len(text))]
+            weights.extend(sum(piece.translate(_BYTE_WEIGHTS)) for piece in pieces)
+        sums.extend(map(crc32, pieces))
+    if not sums:
+        sums, weights = array("I", [0]), array("H", [1])
+    if not bare:
+        sums[0] ^= ROLES.index(role) + 1
+        weights[0] += MESSAGE_TOKENS * _TOKEN_WEIGHT
     return _Cut(role, reply_to, sums, weights)
+
+
+def _bounds(size: int) -> Iterable[tuple[int, int]]:
+    """Pieces begin at 16 bytes and grow with their offset, so the prefix that two messages share is found to 3%."""
+    starts = chain(_EARLY_STARTS[: bisect_left(_EARLY_STARTS, size)], range(_EARLY_STARTS[-1] + 256, size, 256))
+    return pairwise(chain(starts, [size]))
 
 
 def _as_text(value: Any) -> str:

@@ -15,6 +15,7 @@ from tracekit.errors import InputError
 from tracekit.outputs import StrPath
 from tracekit.trace.assemble import LINKED, assemble
 from tracekit.trace.content import Row
+from tracekit.trace.nested import edit_field
 
 _VERSION = 1
 _OPENING = b'{"tracekit_journal":'
@@ -92,9 +93,10 @@ def read_journal(path: StrPath) -> pl.DataFrame:
                 if (whole := data[: data.rfind(b"\n") + 1]).strip():
                     parts.append(pl.read_ndjson(whole, schema=schema))
         rows = pl.concat(parts)
-        texts = pl.lit(rows["texts"].filter(rows["texts"].list.len() > 0).explode())
-        with_json = pl.element().struct.with_fields(json=texts.gather(pl.element().struct["json"]))
-        return assemble(rows.with_columns(pl.col("added").list.eval(with_json), tools=texts.gather("tools")))
+        # A gather shares the strings' bytes, so a text that many rows name takes its room once.
+        texts = rows["texts"].explode(empty_as_null=False, keep_nulls=False)
+        added = edit_field(rows["added"], "json", lambda numbers, _: texts.gather(numbers))
+        return assemble(rows.with_columns(added, tools=texts.gather(rows["tools"])))
     except (pl.exceptions.PolarsError, ValueError, LookupError, TypeError):
         raise InputError(f"{path} is a damaged journal. {_mend(path)}") from None
 

@@ -66,7 +66,9 @@ def parts_of(content: Any, depth: int = 0) -> Iterator[Part]:
             yield from parts_of(item, depth + 1)
     elif isinstance(content, dict) and depth < _DEEPEST:
         kind = string(content.get("type"))
-        if "role" in content or kind.endswith(("_result", "_output")):
+        if len(content) == 2 and "role" in content and isinstance(content.get("content"), str):  # nearly all
+            yield Part("text", content["content"])
+        elif "role" in content or kind.endswith(("_result", "_output")):
             inner = [content.get(name) for name in ("content", "output", "refusal", "tool_calls")]
             yield from parts_of(inner, depth + 1)
             if isinstance(content.get("function_call"), dict):
