@@ -15,7 +15,7 @@ from tracekit.replayer.schedule import NEVER
 from tracekit.replayer.transport import Transport, fault_of
 from tracekit.units import MS, SECOND
 from tracekit.wire.body import BodyReader
-from tracekit.wire.reply import Chunk
+from tracekit.wire.reply import OUTPUT_KINDS, Chunk
 from tracekit.wire.sse import EventTooLargeError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _READ_BYTES = 1 << 16
 _MAX_HEAD_BYTES = 1 << 20
 _LAST_FEW = 3  # tokens from the end, at which a stream becomes urgent again
 _BLIND_NS = MS  # bytes that may have lain unread for longer than this have a time in doubt
+_BLIND_BEFORE_ENDING_NS = 5 * MS  # servers write a last token and its ending microseconds apart
 _TIMESPEC = struct.Struct("qq")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 _unpack_stamp = _TIMESPEC.unpack
@@ -241,11 +242,12 @@ class Connection:
         segments = self._transport.segments_received()
         came_apart = segments is None or segments > self._segments
         self._segments = segments or 0
-        unwatched = at_ns - max(self._lane.quiet_ns, self._read_ns) > _BLIND_NS
+        blind_ns = at_ns - max(self._lane.quiet_ns, self._read_ns)
+        last_output = next((chunk for chunk in reversed(chunks) if chunk[0] in OUTPUT_KINDS), None)
         for chunk in chunks:
-            exchange.take(
-                chunk, at_ns, read_ns, unwatched and (not stamped or (came_apart and chunk is not chunks[-1]))
-            )
+            is_bound = not stamped or (came_apart and chunk is not chunks[-1])
+            allowed_ns = _BLIND_BEFORE_ENDING_NS if chunk is last_output and stamped else _BLIND_NS
+            exchange.take(chunk, at_ns, read_ns, is_bound and blind_ns > allowed_ns)
 
     def _pass_milestone(self, exchange: Exchange, progress: int) -> None:
         request = exchange.request
