@@ -31,9 +31,9 @@ def test_a_journal_gives_the_linkers_trace_and_holds_each_text_once(written):
 def test_a_journal_cut_anywhere_gives_its_whole_lines(written):
     path, _ = written
     data = path.read_bytes()
-    for size in range(data.index(b"\n") + 1, len(data), len(data) // 15):
+    for size in [*range(data.index(b"\n") + 1, len(data), len(data) // 15), len(data) - 1]:
         path.write_bytes(data[:size])
-        assert read_journal(path).height == data[:size].count(b"\n") - 1
+        assert read_journal(path).height == data[: size + 1].count(b"\n") - 1
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,11 @@ def test_a_journal_that_cannot_be_read_is_refused(written, old, new, said):
     path.write_bytes(path.read_bytes().replace(old, new, 1))
     with pytest.raises(InputError, match=said):
         read_journal(path)
+
+
+def test_only_a_journal_without_requests_is_replaced(written, tmp_path):
+    start_journal(tmp_path / "empty", {"try": 1})
+    start_journal(tmp_path / "empty", {"try": 2})
+    assert '"try":2' in (tmp_path / "empty").read_text()
+    with pytest.raises(FileExistsError):
+        start_journal(written[0], {})

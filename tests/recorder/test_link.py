@@ -1,9 +1,11 @@
 import json
+import random
 
 import pytest
 
 from tests.recorder.population import SECOND, Population, score
 from tracekit.trace.assemble import assemble, frame_of
+from tracekit.trace.blocks import Blocker
 from tracekit.trace.content import conversation
 from tracekit.trace.link import Exchange, Linker, link_exchanges
 from tracekit.trace.read import read_trace
@@ -281,3 +283,27 @@ def test_tau_bench_conversations(shared, window):
             if message["role"] == "assistant":
                 parents = [people.call(person, [system, *messages[:n][-window:]], message, parents)]
     assert score(people.calls, link_exchanges(call.exchange for call in people.calls)) == ({"turn": 1}, 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_traffic_makes_a_valid_trace_that_stores_what_was_sent(seed):
+    pick, sent, linker, rows = random.Random(seed), [], Linker(most_bytes=(20_000, 1 << 30)[seed % 2]), []
+    replies = [bot("ok"), bot(LONG), bot(""), calling("{}"), calling(json.dumps({"task": TASK}), "c")]
+    for n in range(150):
+        past = pick.choice(sent) if sent and pick.random() < 0.8 else at(0, [])
+        messages = [*past.body["messages"], *past.reply][pick.choice([0, 0, 0, 1, 2]) :]
+        messages += [user(pick.choice(["a", LONG, TASK]))] * pick.choice([0, 1, 1, 1])
+        more = {
+            "body": pick.choice([past.body, *[{"messages": messages}] * 4]),
+            "end_ns": pick.choice([None, *((n + late) * SECOND for late in range(4))]),
+            "status": pick.choice(["ok", "ok", "ok", "failed", "cancelled", "rejected"]),
+            "retry": pick.random() < 0.2,
+            **{name: pick.choice([None, None, None, "x", "y"]) for name in ("session", "agent", "trace")},
+        }
+        sent.append(at(n, [], pick.choice([None, *replies]), **more))
+    for n in sorted(range(150), key=lambda n: sent[n].end_ns or sent[n].start_ns):
+        rows.append(linker.add(sent[n], n))
+    trace = read_trace(assemble(frame_of(rows)))
+    assert prompts(trace) == [each.body["messages"] for each in sent]
+    assert set(trace["status"].gather(trace["base"].drop_nulls())) <= {"ok"}
+    assert read_trace(Blocker(b"").convert(trace)).height == 150

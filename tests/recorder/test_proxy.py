@@ -3,6 +3,7 @@ import gzip
 import json
 import queue
 import socket
+import ssl
 import threading
 import zlib
 from contextlib import closing, contextmanager
@@ -11,6 +12,7 @@ from http.client import HTTPConnection, IncompleteRead
 import aiohttp
 import pyarrow as pa
 import pytest
+import trustme
 import uvloop
 from aiohttp import web
 
@@ -255,3 +257,13 @@ def test_session_headers(headers, hints):
 
 def test_a_key_that_names_the_session_is_not_stored():
     assert "sk-1" not in to_exchange(Capture("chat", 0, {"authorization": "sk-1"}, [BODY]), "Authorization").session
+
+
+def test_a_certificate_that_is_not_trusted_gives_502(upstream):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    upstream.socket = context.wrap_socket(upstream.socket, server_side=True)
+    with proxied(upstream.url.replace("http", "https")) as (client, captured):
+        reply = post(client)
+        assert (reply.status, b"TLS failed" in reply.read(), captured().status) == (502, True, "failed")
+    assert upstream.requests.empty()

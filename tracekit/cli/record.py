@@ -25,7 +25,7 @@ def _synthetic(metavar: str | None, text: str, *names: str) -> Any:
 def command(
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND...]", help="A program to run with its SDKs pointed at the recorder."),
+        typer.Argument(metavar="-- COMMAND", help="A program to run with its SDKs pointed at the recorder."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The trace.")] = Path("trace.parquet"),
     duration: Annotated[str | None, typer.Option(metavar="TIME", help="The trace's length, such as 10m.")] = None,

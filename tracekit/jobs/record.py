@@ -154,20 +154,21 @@ def _seal(recording: "Recording", journal: Path, path: Path, origin: dict[str, o
         raise
     journal.unlink()
     if lost := recording.tally.lost + recording.dropped:
-        notice(f"{lost:,} requests were not recorded. {recording.tally.problem}")
+        notice(f"Requests not recorded: {lost:,}. {recording.tally.problem}")
     if resent := recording.proxy.resent:
-        notice(f"{resent:,} requests were sent again, as the upstream closed a kept connection without answering.")
+        notice(f"Requests sent again, as the upstream closed a kept connection without answering: {resent:,}.")
     if not rows.height:
         notice(f"No LLM request was recorded, so {path} was not written.")
         return False
     others = rows.filter(pl.col("status") != "ok")["status"].value_counts(sort=True).rows()
     notice(f"Wrote {path}: {_size(rows)}" + "".join(f", {count:,} {status}" for status, count in others) + ".")
     if guessed := rows.filter(status="ok", tokens_source="estimate").height:
-        notice(f"{guessed:,} replies came without token counts, so theirs are estimates. --add-usage asks for them.")
+        notice(f"Replies without token counts, which are estimated: {guessed:,}. --add-usage asks for the counts.")
     notice('It holds all the text; "tracekit anonymize" removes that.' if origin["text"] else f"It holds only {HOLDS}.")
     return True
 
 
 def _size(rows: pl.DataFrame) -> str:
     span = format_time(rows.select(pl.max("arrival_ns")).item())
-    return f"{rows.height:,} requests in {rows['session'].n_unique():,} sessions over {span}"
+    counts = {"request": rows.height, "session": rows["session"].n_unique()}
+    return " in ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()) + f" over {span}"

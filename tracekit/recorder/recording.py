@@ -1,6 +1,7 @@
 """A running recorder: the proxy on a thread of its own, and the scribe that it feeds."""
 
 import asyncio
+import gc
 import os
 import socket
 import subprocess
@@ -71,6 +72,7 @@ class Recording:
         self._scribe.wait()
 
     def _run(self, listener: socket.socket, started: Future[None]) -> None:
+        gc.freeze()  # a full collection would walk every imported module, with all streams waiting
         try:
             self._loop.run_until_complete(self._serve(listener, started))
         except Exception as error:
@@ -78,6 +80,7 @@ class Recording:
                 raise
             started.set_exception(error)
         finally:
+            gc.unfreeze()
             self._to_scribe.close()
             self._loop.close()
 

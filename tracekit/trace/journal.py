@@ -1,4 +1,4 @@
-"""A recording in progress: a header and then one line of JSON per finished request, whole up to its last newline.
+"""A recording in progress: a header and then one line of JSON per finished request.
 
 Each message and tool list is written once, in the `texts` of the first line that needs it, and named by its number.
 """
@@ -19,6 +19,7 @@ from tracekit.trace.nested import edit_field
 
 _VERSION = 1
 _OPENING = b'{"tracekit_journal":'
+_HEADER_BYTES = 4096
 _TEXTS_KEPT = 20_000
 _READ_BYTES = 16 << 20
 
@@ -28,7 +29,9 @@ def journal_of(output: Path) -> Path:
 
 
 def start_journal(path: Path, origin: Mapping[str, object]) -> None:
-    """Raises FileExistsError rather than replace one."""
+    """Raises FileExistsError rather than replace anything but a journal with no requests."""
+    if is_journal(path) and path.stat().st_size < _HEADER_BYTES and path.read_bytes().count(b"\n") == 1:
+        path.unlink()
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(orjson.dumps({"tracekit_journal": _VERSION, "origin": origin}, option=orjson.OPT_APPEND_NEWLINE))
 
@@ -90,7 +93,8 @@ def read_journal(path: StrPath) -> pl.DataFrame:
             if (version := orjson.loads(file.readline())["tracekit_journal"]) != _VERSION:
                 raise InputError(f"{path} is a journal of format {version}, not {_VERSION}. Upgrade tracekit.")
             while data := file.read(_READ_BYTES) + file.readline():
-                if (whole := data[: data.rfind(b"\n") + 1]).strip():
+                whole, _, last = data.rpartition(b"\n")
+                if (whole := data if _is_json(last) else whole).strip():  # a kill can tear the last line
                     parts.append(pl.read_ndjson(whole, schema=schema))
         rows = pl.concat(parts)
         # A gather shares the strings' bytes, so a text that many rows name takes its room once.
@@ -101,11 +105,16 @@ def read_journal(path: StrPath) -> pl.DataFrame:
         raise InputError(f"{path} is a damaged journal. {_mend(path)}") from None
 
 
+def _is_json(line: bytes) -> bool:
+    try:
+        orjson.loads(line.strip() or b"0")
+    except ValueError:
+        return False
+    return True
+
+
 def _mend(path: StrPath) -> str:
     with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                orjson.loads(line.strip() or b"0")
-            except ValueError:
-                return f"Its line {number} is not JSON; the lines before it can be imported on their own."
+        if bad := next((number for number, line in enumerate(file, 1) if not _is_json(line)), None):
+            return f"Its line {bad} is not JSON; the lines before it can be imported on their own."
     return "Lines were changed or taken out; import it as it was written."
