@@ -41,7 +41,20 @@ def test_every_way_of_cutting_a_short_stream_gives_the_same_events():
 
 @given(
     st.lists(
-        st.sampled_from([b"data: x\n\n", b"data: ", b"event: e", b"\n", b"\r", b"\r\n", b":", b"\xef\xbb\xbf", b"y"])
+        st.sampled_from(
+            [
+                b"data: x\n\n",
+                b"event: e\ndata: x\n\n",
+                b"data: ",
+                b"event: e",
+                b"\n",
+                b"\r",
+                b"\r\n",
+                b":",
+                b"\xef\xbb\xbf",
+                b"y",
+            ]
+        )
     ),
     st.data(),
 )

@@ -7,35 +7,39 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracekit.replayer.secrets import without
-from tracekit.run.schema import CHUNKS, REQUESTS
+from tracekit.run.schema import TABLES
 from tracekit.units import MS
 
 _PART_NS = 1000 * MS
-_PART_GROUPS = 64  # closing a part takes time for each row group in it
-_CHUNKS_PER_GROUP = 512
-_REQUESTS_PER_GROUP = 256
+_PART_GROUPS = 32  # closing a part takes time for each row group in it
+_OVERDUE_NS = 100 * MS
 _COLUMNS_FROM_THE_SERVER = ("text", "data", "error", "response_id", "finish_reason")
+_UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]
 """Takes the table's name, the part, and the ids of the requests that it ends."""
 
 
 class _Table:
-    def __init__(self, name: str, schema: pa.Schema, secrets: Sequence[str], on_part: OnPart) -> None:
-        self._name, self._schema, self._secrets, self._on_part = name, schema, secrets, on_part
-        self._fields = [(field.name, field.type) for field in schema]
+    def __init__(self, name: str, group_rows: int, secrets: Sequence[str], on_part: OnPart) -> None:
+        self._name, self._schema, self._secrets, self._on_part = name, TABLES[name], secrets, on_part
+        self._fields = [(field.name, field.type) for field in self._schema]
+        self.values: list[Any] = []  # one row after another, so that a column is one slice
+        self.group_values = group_rows * len(self._fields)
         self._writer: pq.ParquetWriter | None = None
         self._sink: pa.BufferOutputStream | None = None
-        self.groups = 0
-        self.ids: list[int] = []
+        self._groups = 0
+        self._ids: list[int] = []
 
-    def write(self, column: Callable[[int, str], list[Any]]) -> Iterator[None]:
-        arrays = []
+    def write_group(self) -> Iterator[None]:
+        values, width, arrays = self.values.copy(), len(self._fields), []
+        self.values.clear()
+        if not values:
+            return
         for place, (name, kind) in enumerate(self._fields):
-            values = column(place, name)
-            array = pa.array(values, kind)
+            array = pa.array(values[place::width], kind)
             if self._secrets and name in _COLUMNS_FROM_THE_SERVER and self._holds_a_secret(array):
-                array = pa.array([without(self._secrets, value) for value in values], kind)
+                array = pa.array([without(self._secrets, value) for value in values[place::width]], kind)
             arrays.append(array)
             yield
         if self._writer is None:
@@ -49,15 +53,18 @@ class _Table:
                 store_schema=False,
             )
             yield
-        self._writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=self._schema))
-        self.groups += 1
+        self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
+        self._groups += 1
+        self._ids += values[::width] if self._name == "requests" else ()
         yield
+        if self._groups >= _PART_GROUPS:
+            yield from self.close_part()
 
     def close_part(self) -> Iterator[None]:
         if self._writer and self._sink:
             self._writer.close()
-            self._on_part(self._name, memoryview(self._sink.getvalue()), self.ids)
-            self._writer, self._sink, self.groups, self.ids = None, None, 0, []
+            self._on_part(self._name, memoryview(self._sink.getvalue()), self._ids)
+            self._writer, self._sink, self._groups, self._ids = None, None, 0, []
             yield
 
     def _holds_a_secret(self, array: pa.Array) -> bool:
@@ -67,30 +74,26 @@ class _Table:
 
 class Log:
     def __init__(self, secrets: Sequence[str], on_part: OnPart) -> None:
-        self.chunk_rows: list[Any] = []  # flat, so that a column is one slice
-        self.request_rows: list[dict[str, Any]] = []
-        self._chunks = _Table("chunks", CHUNKS, secrets, on_part)
-        self._requests = _Table("requests", REQUESTS, secrets, on_part)
+        self._chunks = _Table("chunks", 512, secrets, on_part)
+        self._requests = _Table("requests", 256, secrets, on_part)
+        self.chunk_rows = self._chunks.values
         self._close_ns = _PART_NS
         self._steps: Iterator[None] | None = None
 
+    def add_request(self, columns: dict[str, Any]) -> None:
+        self._requests.values += (_UNKNOWN_REQUEST | columns).values()
+
     def is_pressing(self, now_ns: int) -> bool:
         """Whether its next step can wait no longer for a gap between sends."""
-        return (
-            len(self.chunk_rows) > 2 * _CHUNKS_PER_GROUP * len(CHUNKS)
-            or len(self.request_rows) > _REQUESTS_PER_GROUP
-            or now_ns > self._close_ns + 100 * MS
-        )
+        return now_ns > self._close_ns + _OVERDUE_NS or self._fuller_than(1.5) is not None
 
     def step(self, now_ns: int) -> bool:
         """Do one small piece of writing, and tell whether there was any."""
         if self._steps is None:
             if now_ns >= self._close_ns:
                 self._steps = self._close_parts(now_ns)
-            elif len(self.chunk_rows) >= _CHUNKS_PER_GROUP * len(CHUNKS):
-                self._steps = self._write_chunks()
-            elif len(self.request_rows) >= _REQUESTS_PER_GROUP:
-                self._steps = self._write_requests()
+            elif table := self._fuller_than(1):
+                self._steps = table.write_group()
             else:
                 return False
         if next(self._steps, True):
@@ -102,22 +105,15 @@ class Log:
             for _ in steps:
                 pass
 
+    def _fuller_than(self, groups: float) -> _Table | None:
+        for table in (self._requests, self._chunks):
+            if len(table.values) >= groups * table.group_values:
+                return table
+        return None
+
     def _close_parts(self, now_ns: int) -> Iterator[None]:
-        yield from self._write_requests()
-        yield from self._write_chunks()
+        yield from self._requests.write_group()
+        yield from self._chunks.write_group()
         yield from self._chunks.close_part()
         yield from self._requests.close_part()
         self._close_ns = now_ns + _PART_NS
-
-    def _write_chunks(self) -> Iterator[None]:
-        if rows := self.chunk_rows.copy():
-            self.chunk_rows.clear()
-            yield from self._chunks.write(lambda place, _: rows[place :: len(CHUNKS)])
-        if self._chunks.groups >= _PART_GROUPS:
-            yield from self._chunks.close_part()
-
-    def _write_requests(self) -> Iterator[None]:
-        rows, self.request_rows = self.request_rows, []
-        if rows:
-            self._requests.ids += [row["id"] for row in rows]
-            yield from self._requests.write(lambda _, name: [row.get(name) for row in rows])

@@ -109,7 +109,7 @@ class Loop:
         tally.done += 1
         tally.ok += outcome["status"] == "ok"
         tally.failed += outcome["status"] == "failed"
-        self.log.request_rows.append(
+        self.log.add_request(
             {
                 "id": self._prompts.id_of(row),
                 "session": session_of(row),

@@ -67,7 +67,7 @@ def _raise_limits(any_descriptor: int) -> None:
 def _warm_up_parquet() -> None:
     log = Log([], lambda *_: None)
     log.chunk_rows += [None] * len(CHUNKS)
-    log.request_rows.append({"id": 0})
+    log.add_request({})
     log.finish()
 
 

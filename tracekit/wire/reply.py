@@ -77,6 +77,9 @@ class Reply:
     def event(self, name: str, data: bytes) -> Chunk:
         if name == COMMENT:
             return "comment", "", None, data, 0
+        if data == b"[DONE]":
+            self.done = True
+            return "done", "", None, data, 0
         try:
             frame = orjson.loads(data)
         except ValueError:
@@ -84,10 +87,8 @@ class Reply:
         if name == "error" or (type(frame) is dict and (frame.get("error") or frame.get("object") == "error")):
             return self._failed(frame, data)
         if type(frame) is not dict or name == STRAY:
-            if data.strip() != b"[DONE]":
-                return "other", "", None, data, 0
-            self.done = True
-            return "done", "", None, data, 0
+            self.done |= data.strip() == b"[DONE]"
+            return "done" if self.done else "other", "", None, data, 0
         try:
             kind, text = self.read_frame(frame)
         except _ODD_FRAME:

@@ -29,15 +29,13 @@ class Framer:
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that these bytes complete."""
-        # Nearly every read is one whole event of one line.
-        if (
-            self._between_events
-            and data[:6] == b"data: "
-            and data.find(10) == len(data) - 2
-            and data[-1] == 10
-            and 13 not in data
-        ):
-            return [("", data[6:-2])]
+        # Nearly every read is one whole event: one line of data after perhaps a name.
+        if self._between_events and data[-2:] == b"\n\n" and 13 not in data:
+            if data[:6] == b"data: " and data.find(10) == len(data) - 2:
+                return [("", data[6:-2])]
+            lines = data.split(b"\n")
+            if len(lines) == 4 and lines[0][:7] == b"event: " and lines[1][:6] == b"data: ":
+                return [(lines[0][7:].decode(errors="replace"), lines[1][6:])]
         if not data:
             return []
         if self._after_cr:
