@@ -120,7 +120,9 @@ def _steady(measured: pl.DataFrame, bursts: list[Episode]) -> Load:
         count = "One burst" if len(bursts) == 1 else f"{len(bursts)} bursts"
         fate = "which drained" if all(burst.drained for burst in bursts) else "the last as the arrivals ended"
         words = f"The server kept up. {count} built a backlog, {fate}."
-    return Load("steady", words, steady=steady_span(measured))
+    span = steady_span(measured)
+    keeps_peaks = span and all(span.from_s <= burst.peak_s <= span.to_s for burst in bursts)
+    return Load("steady", words, steady=span if keeps_peaks else None)
 
 
 def _saturated(measured: pl.DataFrame) -> Load:
