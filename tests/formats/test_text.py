@@ -228,3 +228,10 @@ def test_a_tokenizer_counts_text_that_came_without_counts(imported, tmp_path):
     records = [{"messages": [ASK, {"role": "assistant", "content": "a b c d e f g h"}]}]
     assert imported(records)[1].output_tokens == 4
     assert imported(records, tokenizer=tmp_path / "words.json")[1].output_tokens == 8
+
+
+def test_a_long_conversation_stores_each_message_once(imported):
+    trace, _ = imported([{"messages": [AGAIN, ANSWER] * 3000}])
+    assert trace["added"].list.len().sum() == 5999
+    # Two tokens asked and three answered, with four around each message.
+    assert trace["input_tokens"].to_list() == [6 + 13 * turn for turn in range(3000)]

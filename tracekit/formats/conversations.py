@@ -1,5 +1,6 @@
 """Chat data sets: ShareGPT, `messages` lists, and MT-Bench's user turns. Each reply in them was one request."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count, groupby
@@ -12,12 +13,12 @@ from tracekit.formats.exchanges import parsed
 from tracekit.formats.log import ANY_LOG
 from tracekit.formats.source import Source
 from tracekit.limits import MAX_TIME_NS
-from tracekit.trace.assemble import assemble, frame_of
+from tracekit.trace.assemble import frame_of
 from tracekit.trace.filler import seeded_words
-from tracekit.trace.link import Exchange, Linker
-from tracekit.trace.messages import gist_of
+from tracekit.trace.messages import MESSAGE_TOKENS, gist_of
+from tracekit.trace.schema import COLUMNS
 from tracekit.units import MS
-from tracekit.wire.jsonio import Json, dumps
+from tracekit.wire.jsonio import Json, dumps, storable
 from tracekit.wire.reply import string
 
 _LISTS = ("conversations", "conversation", "messages", "turns")
@@ -38,49 +39,65 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> pl.DataFrame:
     source.has_times = False
-    rows = frame_of(_rows(source))
+    rows = frame_of(_rows(source)).select(COLUMNS.names)
     if rows.is_empty():
         raise source.error("has no conversations with a prompt in them.")
-    return assemble(rows).with_columns(duration_ns=None)
+    return rows.sort("arrival_ns", "id")
 
 
 def _rows(source: Source) -> Iterator[Json]:
+    """The file states the links, so the linker is not asked: it would read the whole history at every turn."""
     rng, ids, names = np.random.default_rng(source.options.seed), count(), Counter[str]()
     for number, (at, record) in enumerate(source.records()):
-        name = str(record.get("id", record.get("question_id", number)))
+        name = storable(str(record.get("id", record.get("question_id", number))))
         names[name] += 1
-        session = name if names[name] == 1 else f"{name}~{names[name]}"
-        linker, start_ns = Linker(count_tokens=source.options.count_tokens), 0
-        prompt: list[Json] = []
-        model, tools = string(record.get("model")), _tools(record.get("tools"))
-        options = {"model": model, "tools": tools}
+        model, tools = storable(string(record.get("model"))), _tools(record.get("tools"))
+        shared: Json = {
+            "session": name if names[name] == 1 else f"{name}~{names[name]}",
+            "group": storable(string(record.get("category"))) or None,
+            "model": model or None,
+            "tokens_source": "estimate",
+            "tools": dumps(tools).decode() if tools else None,
+            "options": dumps({"model": model} if model else {}).decode(),
+        }
         turns = list(_turns(_messages(source, record, at)))
         if len(turns) > 1 and not turns[-1][1]:
             turns.pop()
             source.count("last messages that got no reply, left out")
         source.count("empty conversations, left out", not turns)
+        parent, end_ns, history = None, 0, source.options.count_tokens(shared["tools"] or "")
+        echoed: list[Json] = []
         for asked, reply in turns:
-            if prompt and asked[0]["role"] != "tool":
-                start_ns += round(rng.exponential(source.options.think_ns))
-            prompt += asked
-            stands_in = any(isinstance(message, _StandIn) for message in reply)
-            estimate = sum(gist_of("assistant", message, source.options.count_tokens).tokens for message in reply)
-            tokens = source.options.output_tokens if stands_in or not reply else round(estimate)
-            end_ns = start_ns + _REPLY_NS + tokens * _TOKEN_NS
-            if end_ns > MAX_TIME_NS:
+            is_users = parent is not None and asked[0]["role"] != "tool"
+            think_ns = round(rng.exponential(source.options.think_ns)) if is_users else 0
+            history += _tokens(source, asked) + MESSAGE_TOKENS * (len(echoed) + len(asked))
+            output = max(math.ceil(_tokens(source, reply)), 1) if reply else source.options.output_tokens
+            if end_ns + think_ns > MAX_TIME_NS:
                 raise source.error("would last over 10 years. Lower --think-time.", at)
-            call = Exchange(
-                body={"messages": list(prompt), **{name: value for name, value in options.items() if value}},
-                reply=reply,
-                start_ns=start_ns,
-                end_ns=end_ns,
-                status=None,
-                output_tokens=max(tokens, 1),
-                session=session,
-                group=string(record.get("category")) or None,
-            )
-            yield linker.add(call, next(ids))
-            prompt, start_ns = prompt + reply, end_ns
+            row: Json = shared | {
+                "id": next(ids),
+                "arrival_ns": end_ns + think_ns,
+                "input_tokens": math.ceil(history),
+                "output_tokens": output,
+                "added": [*(_stored(message, parent) for message in echoed), *map(_stored, asked)],
+                "reply": dumps(reply).decode() if reply else None,
+            }
+            yield row if parent is None else row | {"parents": [parent], "base": parent, "think_ns": think_ns}
+            parent, echoed, history = row["id"], reply, history + output
+            end_ns += think_ns + _REPLY_NS + output * _TOKEN_NS
+
+
+def _tokens(source: Source, messages: list[Json]) -> float:
+    return sum(
+        source.options.output_tokens
+        if isinstance(message, _StandIn)
+        else gist_of(message["role"], message, source.options.count_tokens).tokens
+        for message in messages
+    )
+
+
+def _stored(message: Json, reply_to: int | None = None) -> Json:
+    return {"role": storable(message["role"]), "json": dumps(message).decode(), "reply_to": reply_to}
 
 
 class _StandIn(dict[str, Any]):
