@@ -140,7 +140,7 @@ def time_readings(
 ) -> dict[str, Reading]:
     """The ways in which a column that opens with these values could hold times. Each gives nanoseconds."""
     if values.dtype != pl.String:
-        return {"": lambda times: _within(times.dt.cast_time_unit("us").to_physical(), 0, _LATEST_NS // 1000) * 1000}
+        return {"": lambda times: _from_micros(times.dt.cast_time_unit("us").to_physical())}
     opening = values.head(1)
     size = _number(opening, ".").fill_null(_number(opening, ",")).cast(pl.Float64).abs().item()
     if size is None or (source.options.time_format and _date_readings(opening, source.options.time_format)):
@@ -192,17 +192,17 @@ def _date_readings(opening: pl.Series, asked: str | None) -> dict[str, Reading]:
         raise InputError(
             f"--time-format: {asked!r} is not a form of date. Write it like '%d/%m/%Y %H:%M:%S'."
         ) from None
-    fitting = [times.name for times in tried if times.count()]
+    fitting = [times.name for times in tried if times.count() and _from_micros(times).count()]
     return {f"--time-format '{form}'": partial(_read_dates, form=form) for form in fitting}
 
 
 def _read_dates(values: pl.Series, form: str) -> pl.Series:
     # Tidying is slow, and ISO dates need none.
     as_written = form.replace("%d %H", "%dT%H") if str(values.first())[10:11] == "T" else form
-    times = values.to_frame().select(_dates(pl.first(), as_written)).to_series()
+    times = _from_micros(values.to_frame().select(_dates(pl.first(), as_written)).to_series())
     if times.null_count() == values.null_count():
         return times
-    return times.fill_null(_tidy(values).to_frame().select(_dates(pl.first(), form)).to_series())
+    return times.fill_null(_from_micros(_tidy(values).to_frame().select(_dates(pl.first(), form)).to_series()))
 
 
 def _tidy(dates: pl.Series) -> pl.Series:
@@ -214,8 +214,11 @@ def _tidy(dates: pl.Series) -> pl.Series:
 
 def _dates(text: pl.Expr, form: str) -> pl.Expr:
     """A time without a zone is taken as UTC. Parsed in microseconds, since nanoseconds wrap round on a stray year."""
-    micros = text.str.to_datetime(form, time_unit="us", strict=False, cache=False).to_physical()
-    return pl.when(micros.is_between(0, _LATEST_NS // 1000)).then(micros * 1000)
+    return text.str.to_datetime(form, time_unit="us", strict=False, cache=False).to_physical()
+
+
+def _from_micros(micros: pl.Series) -> pl.Series:
+    return _within(micros, 0, _LATEST_NS // 1000) * 1000
 
 
 def _within(numbers: pl.Series, low: int, high: int) -> pl.Series:
