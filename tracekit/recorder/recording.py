@@ -38,7 +38,7 @@ class Recording:
             stdout=subprocess.PIPE,
             bufsize=0,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # it outlasts Ctrl-C, to write down what is left
+            process_group=0,  # it outlasts Ctrl-C, to write down what is left
         )
         assert self._scribe.stdin and self._scribe.stdout
         self._to_scribe, self._from_scribe = self._scribe.stdin, self._scribe.stdout

@@ -104,6 +104,9 @@ def main(settings: Settings) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
     os.nice(5)
+    if sys.platform == "linux":
+        with suppress(OSError):  # so that waking up never takes the proxy's core from it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     command = 0
     with closing(JournalWriter(Path(settings.journal))) as journal:
         scribe = Scribe(settings, journal)
