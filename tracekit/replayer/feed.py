@@ -19,6 +19,7 @@ from tracekit.wire.apis import APIS
 from tracekit.wire.carry import CannotCarryError, carry_message, carry_options
 from tracekit.wire.jsonio import dumps, loads
 
+_ROWS_AT_A_TIME = 8192  # so that the driver's bursts of work, which can take the loop's core, are short
 _ROWS_PER_MESSAGE = 512
 _BYTES_PER_MESSAGE = 256 << 10
 _SENT_COLUMNS = [name for name in Row.__struct_fields__ if name != "lap"]
@@ -83,12 +84,12 @@ class Feed:
     def _lines(self) -> Iterator[pl.DataFrame]:
         """Rows as JSON, in the order that the schedule needs."""
         by_family = self._load.closed or bool(self._load.concurrency)
-        line = pl.struct(_SENT_COLUMNS).struct.json_encode()
         logged_id = pl.when(~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)).then("id")
         held, read, whole_below = pl.DataFrame(), 0, 0
         for rows in self._rows():
             read += rows.height
-            lines = rows.select("family", line=line, logged_id=logged_id)
+            known = [name for name in _SENT_COLUMNS if rows[name].null_count() < rows.height]
+            lines = rows.select("family", line=pl.struct(known).struct.json_encode(), logged_id=logged_id)
             if by_family:
                 # A faster server makes a later turn due before its arrival time, so a family goes out whole.
                 open_ended = self._last_row[whole_below:read] >= read
@@ -103,7 +104,7 @@ class Feed:
         selection, read, begun = self._selection, 0, 0
         blocker, cache = Blocker(b""), IdealCache(holds_replies=selection.live_history)
         starts_ns = np.empty(len(self._size), np.int64)
-        for rows in self._trace.batches():
+        for rows in (part for batch in self._trace.batches() for part in batch.iter_slices(_ROWS_AT_A_TIME)):
             family = self._family[read : read + rows.height]
             read += rows.height
             numbers, firsts = np.unique(family, return_index=True)
