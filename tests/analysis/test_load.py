@@ -92,6 +92,7 @@ def test_an_overload_shows_in_a_run_that_was_interrupted():
     )
     load = judge_load(rows)
     assert (load.verdict, load.sustained_per_s) == ("overloaded", pytest.approx(10, rel=0.02))
+    assert not load.episodes[-1].drained
 
 
 def test_a_backlog_from_before_the_measured_part_counts():
@@ -136,3 +137,12 @@ def test_saturated_gives_the_throughput_while_full(rounds, outlasted):
 def test_requests_that_all_come_at_once_have_no_schedule():
     load = judge_load(slots(np.zeros(200), 0.2, 4))
     assert (load.verdict, load.full.requests_per_s) == ("saturated", pytest.approx(20, rel=0.03))
+
+
+def test_sessions_that_one_pause_held_back_are_no_lasting_backlog():
+    # Twenty sessions of a turn a second. The ninth turns wait 3 s, and all later ones slip by that.
+    planned = np.arange(600) / 20
+    turn = np.arange(600) // 20 + 1
+    due, wait = planned + 3 * (turn > 9), 0.1 + 3 * (turn == 9)
+    columns = {"session": (np.arange(600) % 20).astype(str), "turn": turn, "planned_ns": (planned * 1e9).astype(int)}
+    assert judge_load(requests(due, due + wait, due + wait + 0.2, **columns)).verdict == "steady"

@@ -93,25 +93,28 @@ def _timed(requests: pl.DataFrame, window: int) -> pl.DataFrame:
             slow_from=pl.col("end") - pl.col("slow"),
             end=pl.col("end").cast(pl.Float64),
             ok=metrics.is_ok(),
-            delayed=delay + pl.col("held") > 0.1 * (wait + decode),
+            start=pl.col("start").cast(pl.Float64),
+            # One that was cut off before it was overdue tells nothing.
+            delayed=pl.when(~pl.col("cut_off_waiting") | (delay > 0)).then(delay > 0.1 * (wait + decode)),
         )
         .sort("wanted", "end")
     )
 
 
-def _backlog(rows: pl.DataFrame) -> NDArray[np.int64]:
-    """The overdue requests that each request found, counting itself."""
+def _backlogs(rows: pl.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The backlog that each request found, counting itself: with the turns that were held back, and without."""
     wanted, until, slow_from, end = (rows[name].to_numpy() for name in ("wanted", "queued_until", "slow_from", "end"))
     queued = until > wanted
     left = np.searchsorted(np.sort(until[queued]), wanted, "right")
-    return open_at(slow_from, end, wanted) + np.cumsum(queued, dtype=np.int64) - left.astype(np.int64)
+    backlog = open_at(slow_from, end, wanted) + np.cumsum(queued, dtype=np.int64) - left.astype(np.int64)
+    return backlog, backlog - open_at(wanted, rows["start"].to_numpy(), wanted)
 
 
 def find_episodes(requests: pl.DataFrame) -> list[Episode]:
     """Stretches in which most requests were overdue, and that reach into the measured part of the run."""
     window = min(max(requests.height // 100, 9), 201) | 1
     rows = _timed(requests, window)
-    backlog = _backlog(rows)
+    backlog, at_server = _backlogs(rows)
     wanted, ends, measured, ok = (rows[name].to_numpy() for name in ("wanted", "end", "measured", "ok"))
     served, owed = np.sort(ends[ok]), ok.cumsum()
     first, last = (int(index) for index in np.flatnonzero(measured)[[0, -1]])
@@ -120,15 +123,19 @@ def find_episodes(requests: pl.DataFrame) -> list[Episode]:
     taper = int(roots[-1]) if len(roots) and roots[-1] > (first + last) / 2 else last
     run_ns = max(wanted[taper] - wanted[first], 1)
 
-    mostly_delayed = rows["delayed"].cast(pl.Float64).rolling_mean(window, center=True, min_samples=1) > 0.5
-    congested = (backlog > 0) & (mostly_delayed.to_numpy() | (backlog >= window))
+    # A session stays held back long after its delay, so an episode lasts only while new delays keep coming.
+    delayed = (
+        rows["delayed"].forward_fill().cast(pl.Float64).rolling_mean(window, center=True, min_samples=1).to_numpy()
+    )
+    congested = (backlog > 0) & (delayed > np.where(backlog >= window, 0.25, 0.5))
     edges = np.flatnonzero(np.diff(congested[: last + 1], prepend=False, append=False))
     episodes, calm_since = [], 0
     for low, high in zip(edges[::2], edges[1::2] - 1, strict=True):
         peak = low + int(backlog[low : high + 1].argmax())
         if high < first or backlog[peak] < _LEAST_BACKLOG:
             continue
-        standing = [end for end in (taper, last) if low < end <= high and 2 * backlog[end] >= backlog[peak]]
+        half = at_server[low : high + 1].max() / 2
+        standing = [end for end in (taper, last) if low < end <= high and at_server[end] >= half]
         sustained = _sustained_rate(served, wanted[(low + peak) // 2], int(owed[high]))
         onset = _outran(wanted, sustained, low, peak)
         began = max(wanted[onset], wanted[first])
