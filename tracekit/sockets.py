@@ -1,5 +1,7 @@
 """Listening, for the commands that serve."""
 
+import fcntl
+import os
 import resource
 import socket
 from contextlib import suppress
@@ -29,3 +31,7 @@ def allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    # Growing the descriptor table later would stall every stream for milliseconds.
+    with suppress(OSError), socket.socket() as any_file:
+        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _OPEN_FILES)
+        os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, most - 1))
