@@ -25,7 +25,6 @@ _READ_BYTES = 1 << 16
 _MAX_HEAD_BYTES = 1 << 20
 _LAST_FEW = 3  # tokens from the end, at which a stream becomes urgent again
 _BLIND_NS = MS  # bytes that may have lain unread for longer than this have a time in doubt
-_BLIND_BEFORE_ENDING_NS = 5 * MS  # servers write a last token and its ending microseconds apart
 _TIMESPEC = struct.Struct("qq")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 _unpack_stamp = _TIMESPEC.unpack
@@ -243,10 +242,12 @@ class Connection:
         came_apart = segments is None or segments > self._segments
         self._segments = segments or 0
         blind_ns = at_ns - max(self._lane.quiet_ns, self._read_ns)
+        # Servers write a last token and its ending microseconds apart, and 2% of the decode time moves TPOT by 2%.
+        before_ending_ns = max(5 * _BLIND_NS, (at_ns - (exchange.first_token_ns or at_ns)) // 50)
         last_output = next((chunk for chunk in reversed(chunks) if chunk[0] in OUTPUT_KINDS), None)
         for chunk in chunks:
             is_bound = not stamped or (came_apart and chunk is not chunks[-1])
-            allowed_ns = _BLIND_BEFORE_ENDING_NS if chunk is last_output and stamped else _BLIND_NS
+            allowed_ns = before_ending_ns if chunk is last_output and stamped else _BLIND_NS
             exchange.take(chunk, at_ns, read_ns, is_bound and blind_ns > allowed_ns)
 
     def _pass_milestone(self, exchange: Exchange, progress: int) -> None:
