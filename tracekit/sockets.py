@@ -1,14 +1,12 @@
-"""Listening, for the commands that serve."""
+"""Listening, and room for many connections."""
 
-import fcntl
-import os
 import resource
 import socket
 from contextlib import suppress
 
 from tracekit.errors import InputError
 
-_OPEN_FILES = 65_536
+_OPEN_FILES = (1 << 20, 1 << 16, 10_240)  # macOS allows less than it states
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -27,11 +25,12 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def allow_open_files() -> None:
+def allow_open_files() -> int:
+    """Raises the limit on open files as far as is allowed, and returns it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-    # Growing the descriptor table later would stall every stream for milliseconds.
-    with suppress(OSError), socket.socket() as any_file:
-        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _OPEN_FILES)
-        os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, most - 1))
+    for wanted in _OPEN_FILES:
+        with suppress(ValueError, OSError):
+            raised = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            return raised
+    return soft

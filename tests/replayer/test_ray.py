@@ -21,10 +21,11 @@ HEAD, OTHER = "10.213.0.1", "10.213.0.2"
 
 # Notes who sent what, and answers at once.
 SERVER = f"""
-import json, time
+import json, os, time
 from tests.replayer.scripted import Scripted
 def note(call):
-    print(json.dumps({{"run": call.headers["X-Run"], "id": call.id, "at_ns": time.time_ns(), "peer": call.client_address[0], "body": str(call.body)}}), flush=True)
+    seen = dict(run=call.headers["X-Run"], id=call.id, at_ns=time.time_ns(), peer=call.client_address[0])
+    os.write(1, json.dumps(dict(seen, body=str(call.body))).encode() + b"\\n")
     call.answer()
 Scripted(note, host="{HEAD}", port=8000).serve_forever()
 """

@@ -26,7 +26,7 @@ def test_mooncake_prompts_have_the_traced_lengths_and_share_the_traced_prefixes(
             traced = min(len(known) * 512, length, source["input_length"][earlier])
             assert 0 <= len(common) + _TEMPLATE_TOKENS - traced <= 2, "a word or two can agree by chance"
             longest = max(longest, traced)
-        first_with = {block: number for block in ids} | first_with
+        first_with = dict.fromkeys(ids, number) | first_with
     assert longest > 10_000
 
 

@@ -324,3 +324,24 @@ def test_dry_run_sends_nothing(cli, tmp_path):
     figures = [said[key] for key in ("requests", "input_tokens", "output_tokens", "duration_s", "peak_requests_per_s")]
     assert (figures, len(said["first_body"]["messages"][0]["content"].split())) == ([3, 120, 12, 4.0, 2], 40)
     assert (server.calls, server.others, os.listdir(tmp_path)) == ([], [], ["t.parquet"])
+
+
+def test_chunks_that_are_decoded_later_keep_their_order_times_and_tokens(replay):
+    def script(call):
+        call.start()
+        for number in range(1, 101):
+            time.sleep(0.001)
+            field = "reasoning" if number <= 30 else "content"
+            call.events(delta(**{field: f" {number}"}) | {"usage": usage(9, 2 * number)["usage"]})
+        call.end(delta("stop"))
+
+    with Scripted(script) as server:
+        run = replay({"output_tokens": 1000}, server.url)
+    chunks, request = run.chunks.head(100), run.requests.row(0, named=True)
+    assert chunks.select("seq", "text", "tokens").rows() == [(number - 1, f" {number}", 2) for number in range(1, 101)]
+    assert chunks["gap_ns"].equals(chunks["at_ns"].diff())
+    assert [request[name] for name in ("first_answer_ns", "last_token_ns", "longest_stall_ns", "output_tokens")] == [
+        *chunks["at_ns"][[30, 99]],
+        chunks["gap_ns"].max(),
+        200,
+    ]

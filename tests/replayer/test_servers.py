@@ -3,7 +3,9 @@
 import socket
 import socketserver
 import ssl
+import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -12,6 +14,8 @@ import trustme
 from tests.replayer.scripted import Scripted, delta
 from tracekit.errors import InputError, TracekitError
 from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.plan import Deadlines, Wording
+from tracekit.replayer.probe import streams_without_acks
 from tracekit.replayer.scrape import read_metrics
 from tracekit.replayer.target import Target
 
@@ -183,3 +187,18 @@ sglang:num_running_reqs{priority=""} 7
 sglang:num_running_reqs{priority="1"} 7
 """
     assert read_metrics(page) == pytest.approx({"waiting": 5, "kv_usage": 0.3, "running": 7})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can delay its acknowledgements")
+def test_acknowledgements_are_not_delayed_for_a_server_that_waits_for_them():
+    def stream(call):
+        call.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
+        call.start()
+        for _ in range(16):
+            time.sleep(0.005)
+            call.events(delta(content="a"))
+        call.end(delta("length"))
+
+    with Scripted(probe_script=stream) as server:
+        target = Target(ReplayOptions(url=server.url))
+        assert not streams_without_acks(target.endpoint(target.urls[0]), Wording(), Deadlines(), "chat", None)

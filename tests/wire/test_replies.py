@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracekit.wire.apis import APIS
@@ -199,7 +199,8 @@ def test_lone_surrogates_and_bad_bytes_are_still_output():
     assert [chunk[:2] for chunk in chunks] == [("text", "a?"), ("text", "b\ufffd")]
 
 
-KEYS = "choices delta content text type index usage prompt_tokens completion_tokens tool_calls function message meta_info item response output finish_reason"
+KEYS = """choices delta content text type index usage prompt_tokens completion_tokens
+    tool_calls function message meta_info item response output finish_reason"""
 WORDS = [
     "",
     "a",
@@ -220,3 +221,58 @@ def test_frames_of_any_shape_are_each_logged(api, frames):
     body, chunks = read(api, *frames)
     assert [type(chunk[1]) for chunk in chunks] == [str] * len(frames)
     assert isinstance(body.reply.messages(), list)
+
+
+PLAIN_AND_NOT = {
+    "chat": [
+        delta(content="a"),
+        delta(content='é"\n'),
+        delta(reasoning="r"),
+        delta(reasoning_content="r", content=None),
+        delta(content=""),
+        delta("stop", content="a"),
+        delta(index=1, content="b"),
+        delta(content="a", refusal="no"),
+        delta(content="a") | {"error": "x"},
+    ],
+    "completions": [
+        {"choices": [{"text": "a"}]},
+        {"choices": [{"text": ""}]},
+        {"choices": [{"text": "a", "finish_reason": "stop"}]},
+    ],
+    "messages": [
+        {"type": "content_block_delta", "delta": {"text": "a"}},
+        {"type": "content_block_delta", "delta": {"thinking": "r"}},
+        {"type": "message_stop"},
+    ],
+    "responses": [
+        {"type": "response.output_text.delta", "delta": "a"},
+        {"type": "response.refusal.delta", "delta": "no"},
+    ],
+}
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(list(PLAIN_AND_NOT)),
+    st.booleans(),
+    st.sampled_from([b"", b"event: x\n", b"event: error\n"]),
+    st.data(),
+)
+def test_the_quick_path_gives_what_the_ordinary_one_does_or_takes_nothing(api, counted, name, data):
+    choices = PLAIN_AND_NOT[api]
+    frames = [choices[0], *data.draw(st.lists(st.sampled_from(choices), min_size=1, max_size=3))]
+    if counted and api in ("chat", "completions"):
+        frames = [
+            frame | {"usage": {"prompt_tokens": 9, "completion_tokens": 2 * at}} for at, frame in enumerate(frames, 1)
+        ]
+    first, *pieces = (
+        b"%bdata: %b\n\n" % (name * bool(at), json.dumps(frame).encode()) for at, frame in enumerate(frames)
+    )
+    quick, ordinary = BodyReader(APIS[api]), BodyReader(APIS[api])
+    assert quick.feed(first) == ordinary.feed(first)
+    if taken := quick.feed_plain(pieces):
+        kind, *columns = taken
+        assert [(kind, *row, 0) for row in zip(*columns, strict=True)] == ordinary.feed(b"".join(pieces))
+    assert vars(quick.reply) == vars(ordinary.reply)
+    assert taken or b"error" in name or len({json.dumps(frame) for frame in frames}) > 1

@@ -6,8 +6,9 @@ from typing import Any, Self
 from tracekit.replayer.client import Client
 from tracekit.replayer.clock import Clock
 from tracekit.replayer.exchange import Exchange
+from tracekit.replayer.log import Columns
 from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording
-from tracekit.replayer.prompts import Prompts, Request, http_request
+from tracekit.replayer.prompts import Prompts, Request, http_head
 from tracekit.replayer.schedule import Family, Task
 from tracekit.run.schema import CHUNKS
 from tracekit.units import MS
@@ -25,8 +26,8 @@ def request_for(row: Row, prompts: Prompts) -> Request:
 class Caller:
     def __init__(self, endpoints: list[Endpoint], deadlines: Deadlines) -> None:
         self.endpoints = endpoints
-        self._chunk_rows: list[Any] = []
-        self._client = Client(endpoints, deadlines, Clock(), self._chunk_rows)
+        self._chunk_columns: Columns = [[] for _ in CHUNKS]
+        self._client = Client(endpoints, deadlines, Clock(), self._chunk_columns)
 
     def __enter__(self) -> Self:
         return self
@@ -39,10 +40,14 @@ class Caller:
         prompts = Prompts(wording, self.endpoints)
         return self.send(request_for(row, prompts) for row in rows)
 
+    def chunks(self, column: str) -> list[Any]:
+        """One column of the latest request's chunks."""
+        return self._chunk_columns[CHUNKS.names.index(column)]
+
     def get(self, endpoint: int, path: str) -> tuple[Exchange, Any]:
         """The exchange, and the reply's JSON if it is a success and has any."""
-        (exchange,) = self.send([Request(APIS["chat"], endpoint, http_request(self.endpoints[endpoint], path))])
-        body = self._chunk_rows[CHUNKS.names.index("data")] if self._chunk_rows and exchange.http_status == 200 else b""
+        (exchange,) = self.send([Request(APIS["chat"], endpoint, http_head(self.endpoints[endpoint], path), b"")])
+        body = b"".join(self.chunks("data")) if exchange.http_status == 200 else b""
         try:
             return exchange, loads(body)
         except ValueError:
@@ -52,7 +57,8 @@ class Caller:
         client, exchanges = self._client, []
         for request in requests:
             self._wait_until_fewer_than(_AT_ONCE)
-            self._chunk_rows.clear()
+            for column in self._chunk_columns:
+                column.clear()
             exchanges.append(client.send(request))
         self._wait_until_fewer_than(1)
         return exchanges
@@ -63,5 +69,8 @@ class Caller:
             client.poller.wait(client.clock.now() + 50 * MS)
             client.poller.serve()
             client.give_up_on_overdue(client.clock.now())
+            for pool in client.pools:
+                while pool.holding:
+                    pool.holding.popleft()[1].catch_up()
         client.ended.clear()
         client.started.clear()

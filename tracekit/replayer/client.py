@@ -1,9 +1,8 @@
 """Sends requests and gathers their replies, over the pools of all endpoints."""
 
-from typing import Any
-
 from tracekit.replayer.clock import Clock
 from tracekit.replayer.exchange import HUNG_UP, Exchange
+from tracekit.replayer.log import Columns
 from tracekit.replayer.plan import Deadlines, Endpoint
 from tracekit.replayer.poller import Poller
 from tracekit.replayer.pool import Pool
@@ -17,18 +16,18 @@ _TEND_NS = 50 * MS
 
 
 class Client:
-    def __init__(self, endpoints: list[Endpoint], deadlines: Deadlines, clock: Clock, chunk_rows: list[Any]) -> None:
+    def __init__(self, endpoints: list[Endpoint], deadlines: Deadlines, clock: Clock, chunk_columns: Columns) -> None:
         self.clock, self.poller = clock, Poller(clock)
         # For the caller to read and clear.
         self.started: list[Exchange] = []
         self.ended: list[Exchange] = []
         self.pools = [Pool(endpoint, self.poller, self.started.append, self.ended.append) for endpoint in endpoints]
-        self._deadlines, self._chunk_rows = deadlines, chunk_rows
+        self._deadlines, self._chunk_columns = deadlines, chunk_columns
         self._soonest_ns = min(deadlines.silence_ns, deadlines.total_ns)
         self._sweep_ns = NEVER
 
     def send(self, request: Request) -> Exchange:
-        exchange = Exchange(request, self._chunk_rows)
+        exchange = Exchange(request, self._chunk_columns)
         self.pools[request.endpoint].send(exchange)
         allowed_ns = self._soonest_ns if request.hang_up_ns is None else min(self._soonest_ns, request.hang_up_ns)
         self._sweep_ns = min(self._sweep_ns, exchange.begun_ns + allowed_ns)
@@ -36,7 +35,10 @@ class Client:
 
     def tend(self, now_ns: int) -> bool:
         """Do one small piece of upkeep, and tell whether there was any."""
-        return self.give_up_on_overdue(now_ns) or any(pool.tend(now_ns) for pool in self.pools)
+        worked = self.give_up_on_overdue(now_ns)
+        for pool in self.pools:
+            worked |= pool.tend(now_ns)
+        return worked
 
     def wait(self, until_ns: int) -> None:
         longest_ns = _WATCH_NS if any(pool.busy for pool in self.pools) else _TEND_NS
@@ -64,8 +66,10 @@ class Client:
         soonest_ns = NEVER
         for pool in self.pools:
             for exchange, connection in list(pool.busy.items()):
+                if exchange.deadline(self._deadlines)[0] <= read_to_ns:
+                    connection.catch_up()
                 deadline_ns, kind = exchange.deadline(self._deadlines)
-                if deadline_ns <= read_to_ns:
+                if deadline_ns <= read_to_ns and exchange in pool.busy:
                     connection.abort((kind, reasons[kind]))
                 else:
                     soonest_ns = min(soonest_ns, deadline_ns)

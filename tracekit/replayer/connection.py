@@ -2,7 +2,8 @@
 
 import socket
 import struct
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from operator import le, sub
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
@@ -13,24 +14,33 @@ from tracekit.replayer.exchange import HUNG_UP, Exchange, Fault
 from tracekit.replayer.poller import READ, WRITE, Lane
 from tracekit.replayer.schedule import NEVER
 from tracekit.replayer.transport import Transport, fault_of
-from tracekit.units import MS, SECOND
+from tracekit.units import MS, SECOND, US
 from tracekit.wire.body import BodyReader
-from tracekit.wire.reply import OUTPUT_KINDS, Chunk
+from tracekit.wire.reply import Reply
 from tracekit.wire.sse import EventTooLargeError
 
 if TYPE_CHECKING:
     from tracekit.replayer.pool import Pool
 
-_READ_BYTES = 1 << 16
+_EVENT_END = b"}\n\n\r\n"  # of a JSON event that ends a chunk of HTTP
 _MAX_HEAD_BYTES = 1 << 20
-_LAST_FEW = 3  # tokens from the end, at which a stream becomes urgent again
-_BLIND_NS = MS  # bytes that may have lain unread for longer than this have a time in doubt
+_MOST_HELD = 64
+_LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
+_HANDSHAKE_NS, _PATIENCE_NS = 1500 * US, 100 * MS  # a TLS handshake waits this long for such a gap between sends
 _TIMESPEC = struct.Struct("qq")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 _unpack_stamp = _TIMESPEC.unpack
 
 
 class Connection:
+    __slots__ = (
+        *("_buffers", "_bytes", "_clock", "_decrypt", "_earliest_ns", "_encoding", "_events"),
+        *("_fd", "_has_output", "_held", "_is_tls", "_lane", "_may_hold", "_opened_ns"),
+        *("_opening", "_parser", "_pieces", "_poller", "_pool", "_read_ns", "_receive"),
+        *("_segments", "_status", "_transport", "closed", "exchange", "keep_alive", "on_body"),
+        *("replies", "reply_is_whole", "streamed"),
+    )
+
     def __init__(self, pool: "Pool") -> None:
         """Starts connecting. Raises OSError."""
         self.exchange: Exchange | None = None
@@ -38,8 +48,9 @@ class Connection:
         self.reply_is_whole = self.keep_alive = self.streamed = self.closed = False
         self._pool, self._poller, self._clock = pool, pool.poller, pool.poller.clock
         self._transport = Transport(pool.endpoint)
-        self._receive, self._fd = self._transport.socket.recvmsg, self._transport.socket.fileno()
+        self._receive, self._fd = self._transport.socket.recvmsg_into, self._transport.socket.fileno()
         self._opening: Generator[None, None, None] | None = self._transport.open()
+        self._buffers = pool.poller.buffers
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: Any = httptools.HttpResponseParser(self)
@@ -48,7 +59,10 @@ class Connection:
         self._encoding = b""
         self._opened_ns = self._earliest_ns = self._read_ns = self._clock.now()
         self._bytes = self._segments = 0
-        self._milestone = NEVER  # the count of output at which this stream's priority is looked at again
+        self._has_output, self._is_tls = False, pool.endpoint.url.scheme == "https"
+        self._decrypt: Callable[[memoryview], tuple[bytes, bool]] | None = None
+        self._held: list[Any] = []  # for each read not yet decoded: its bytes, at_ns, read_ns and blind_ns
+        self._may_hold = 0
         self._poller.handlers[self._fd] = self
         self._lane.epoll.register(self._fd, READ | WRITE)
 
@@ -57,9 +71,9 @@ class Connection:
         self.exchange = exchange
         if self._opening:
             return
-        self.reply_is_whole, self._status, self._encoding, self._bytes, self._milestone = False, None, b"", 0, 1
-        self._transport.queue(exchange.request.data)
-        exchange.request = exchange.request._replace(data=b"")
+        self.reply_is_whole, self._status, self._encoding, self._bytes, self._has_output = False, None, b"", 0, False
+        self._transport.queue(exchange.request.head, exchange.request.body)
+        exchange.request.body = b""
         exchange.sent_ns = self._earliest_ns = self._read_ns = self._clock.now()
         self._write()
 
@@ -78,11 +92,13 @@ class Connection:
         return not self.closed
 
     def close(self) -> None:
-        if not self.closed:
-            self.abort(("closed", "the connection was closed"))
+        self.abort(("closed", "the connection was closed"))
 
-    def abort(self, fault: Fault, at_ns: int | None = None, *, by_client: bool = True) -> None:
+    def abort(self, fault: Fault, *, by_client: bool = True) -> None:
         """Close, and end the exchange if there is one."""
+        self.catch_up()
+        if self.closed:
+            return
         self.closed = True
         self._lane.epoll.unregister(self._fd)
         del self._poller.handlers[self._fd]
@@ -90,7 +106,7 @@ class Connection:
         self._parser = self._opening = None  # the collector is off, so the cycle is broken by hand
         if exchange := self.exchange:
             self.exchange, now_ns = None, self._clock.now()
-            exchange.end(now_ns if at_ns is None else at_ns, now_ns, fault, by_client=by_client)
+            exchange.end(now_ns, now_ns, fault, by_client=by_client)
             self._pool.ended(exchange)
         self._pool.lost(self, by_server=not by_client)
 
@@ -117,6 +133,10 @@ class Connection:
         self._lane, self._events = lane, events
 
     def _keep_opening(self, opening: Generator[None, None, None]) -> None:
+        now_ns = self._clock.now()
+        is_send_near = self._poller.next_send_ns < now_ns + _HANDSHAKE_NS
+        if is_send_near and self._is_tls and not self.exchange and now_ns < self._opened_ns + _PATIENCE_NS:
+            return
         try:
             is_open = next(opening, True)
         except OSError as error:
@@ -125,6 +145,7 @@ class Connection:
         self._watch(self._lane, READ)
         if is_open:
             self._opening = None
+            self._decrypt = self._transport.decrypt if self._transport.tls else None
             if self.exchange:
                 self.send(self.exchange)
             else:
@@ -141,137 +162,146 @@ class Connection:
         self._watch(self._lane, READ if is_written else READ | WRITE)
 
     def _read(self) -> None:
-        clock, tls_ended = self._clock, False
         try:
-            data, ancillary, _, _ = self._receive(_READ_BYTES, _STAMP_SPACE)
-            read_ns = monotonic_ns() - clock.zero_ns
-            if not data:
-                self._lost(ConnectionError("the server closed the connection"), "closed")
-                return
-            self._segments += 1
-            if self._transport.tls:
-                data, tls_ended = self._transport.decrypt(data)
+            size, ancillary, _, _ = self._receive(self._buffers, _STAMP_SPACE)
+            read_ns = monotonic_ns() - self._clock.zero_ns
+            data, is_over = (
+                self._decrypt(self._buffers[0][:size])
+                if self._decrypt and size
+                else (self._buffers[0][:size].tobytes(), not size)
+            )
         except BlockingIOError:
             return
         except OSError as error:
             self._lost(error, "reset")
             return
+        self._segments += 1
+        # A stamp is of no use if the wall clock has stepped since it may have been made.
+        if ancillary and self._lane.quiet_ns > self._clock.stepped_ns:
+            seconds, nanoseconds = _unpack_stamp(ancillary[0][2])
+            at_ns = seconds * SECOND + nanoseconds - self._clock.wall_zero_ns
+        else:
+            at_ns = NEVER
+            self._pool.kernel_stamps &= bool(ancillary) or not (data and self.exchange)
         if data:
-            if ancillary:
-                seconds, nanoseconds = _unpack_stamp(ancillary[0][2])
-                self._take(data, seconds * SECOND + nanoseconds - clock.wall_zero_ns, read_ns)
+            is_one_event = data.find(b"\n\n") == len(data) - 4
+            blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns)
+            self._read_ns = read_ns
+            self._may_hold -= 1 if is_one_event else data.count(b"\n\n")
+            # Events in mid-stream have their times already, and cost less decoded together when reading allows.
+            if self._may_hold >= 0 and data[-5:] == _EVENT_END:
+                if not self._held:
+                    self._pool.holding.append((read_ns, self))
+                self._held += (data, at_ns, read_ns, blind_ns)
             else:
-                self._pool.kernel_stamps &= self.exchange is None
-                self._take(data, NEVER, read_ns)
-        if tls_ended and not self.closed:
+                self.catch_up()
+                self._held += (data, at_ns, read_ns, blind_ns)
+                self.catch_up()
+        if is_over:
             self._lost(ConnectionError("the server closed the connection"), "closed")
 
     def _lost(self, error: OSError, kind: str) -> None:
         stale = self.replies and not self._bytes
         self.abort(fault_of(error, "stale_connection" if stale else kind), by_client=False)
 
-    def _take(self, data: bytes, at_ns: int, read_ns: int) -> None:
-        exchange, pieces = self.exchange, self._pieces
-        if exchange is None and (self.reply_is_whole or not self.replies):
-            self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
+    def catch_up(self) -> None:
+        """Decode all that has been read."""
+        reads, self._held, self._may_hold = self._held, [], 0
+        if not reads or self.closed:
             return
-        broken = None
         try:
-            self._parser.feed_data(data)
+            if self.exchange:
+                self._take(self.exchange, reads)
+            elif self.reply_is_whole or not self.replies:
+                self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
+            else:  # the reply's last event has been seen, and these are the bytes that close it
+                self._parsed(reads[::4])
+                if self.reply_is_whole:
+                    self._pool.freed(self)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            broken, self.keep_alive = ("bad_http", f"{error}: {data[:80]!r}"), False
-        if exchange is None:  # the reply's last event has been seen, and these are the bytes that close it
-            pieces.clear()
-            if broken:
-                self.abort(broken)
-            elif self.reply_is_whole:
-                self._pool.freed(self)
-            return
-
-        # A stamp is of no use if there is none, or if the wall clock has stepped since it may have been made.
-        stamped = self._earliest_ns <= at_ns <= read_ns and self._lane.quiet_ns > self._clock.stepped_ns
-        if not stamped:
-            if (
-                not self._bytes
-                and self._opened_ns <= at_ns < self._earliest_ns
-                and self._clock.stepped_ns < self._opened_ns
-            ):
-                self.abort(("early_reply", "the server answered before it was asked"))
-                return
-            at_ns = read_ns
-        self._bytes += len(data)
-        body = exchange.body or self._begin_body(exchange, at_ns)
-        if body is None:
-            if not self.closed and (broken or self._bytes > _MAX_HEAD_BYTES):
-                self.abort(broken or ("bad_http", "the reply's headers never end"), at_ns)
-            return
-        try:
-            chunks = body.feed(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+            self.abort(("bad_http", f"{error}: {reads[-4][:80]!r}"))
         except EventTooLargeError as error:
-            self.abort(("too_large", str(error)), at_ns)
+            self.abort(("too_large", str(error)))
+
+    def _take(self, exchange: Exchange, reads: list[Any]) -> None:
+        datas, ats_ns, reads_ns, blinds_ns = reads[::4], reads[1::4], reads[2::4], reads[3::4]
+        if not self._bytes and self._opened_ns <= ats_ns[0] < self._earliest_ns:
+            self.abort(("early_reply", "the server answered before it was asked"))
             return
-        pieces.clear()
-        reply = body.reply
-        if len(chunks) == 1 and stamped:
-            exchange.take(chunks[0], at_ns, read_ns, False)
+        self._bytes += sum(map(len, datas))
+        pieces, ends = self._parsed(datas)
+        if (body := exchange.body or self._begin_body(exchange)) is None:
+            return
+        end_ns, starts = None, [0, *ends[:-1]]
+        may_be_plain = len(datas) > 1 and all(map(le, [self._earliest_ns, *ats_ns[:-1], *ats_ns], ats_ns + reads_ns))
+        if may_be_plain and (plain := body.feed_plain(pieces)):
+            exchange.take_plain(plain, list(map(sub, ends, starts)), ats_ns, reads_ns, blinds_ns)
+            self._earliest_ns = ats_ns[-1]
         else:
-            self._take_several(exchange, chunks, at_ns, read_ns, stamped)
-        self._earliest_ns, self._read_ns = at_ns, read_ns
+            for start, end, stamp_ns, read_ns, blind_ns in zip(starts, ends, ats_ns, reads_ns, blinds_ns, strict=True):
+                stamped = self._earliest_ns <= stamp_ns <= read_ns
+                at_ns = self._earliest_ns = stamp_ns if stamped else read_ns
+                exchange.take_read(body.feed(b"".join(pieces[start:end])), at_ns, read_ns, blind_ns, stamped=stamped)
+                if end_ns is None and (body.reply.done or self.reply_is_whole):
+                    end_ns = at_ns
+        if end_ns is not None:
+            self._finish(exchange, end_ns)
+        elif self._bytes > MAX_BODY_BYTES:
+            self.abort(("too_large", f"the reply is larger than {MAX_BODY_BYTES >> 20} MB"))
+        elif body.reply.output_chunks:
+            self._choose_priority(exchange, body.reply)
 
-        if reply.done or self.reply_is_whole:
-            self._finish(exchange, at_ns, read_ns, broken)
-        elif broken or self._bytes > MAX_BODY_BYTES:
-            self.abort(broken or ("too_large", f"the reply is larger than {MAX_BODY_BYTES >> 20} MB"), at_ns)
-        elif (progress := reply.output_tokens or reply.output_chunks) >= self._milestone and reply.output_chunks:
-            self._pass_milestone(exchange, progress)
+    def _parsed(self, datas: list[bytes]) -> tuple[list[bytes], list[int]]:
+        """The pieces of the body, and how many of them had come by the end of each read."""
+        parse, gathered = self._parser.feed_data, self._pieces
+        ends = [parse(data) or len(gathered) for data in datas]
+        pieces = gathered.copy()
+        gathered.clear()
+        return pieces, ends
 
-    def _begin_body(self, exchange: Exchange, at_ns: int) -> BodyReader | None:
+    def _begin_body(self, exchange: Exchange) -> BodyReader | None:
         if self._status is None:
+            if self._bytes > _MAX_HEAD_BYTES:
+                self.abort(("bad_http", "the reply's headers never end"))
             return None
         exchange.http_status = self._status
         if self._encoding and self._status < 300:
             said = f"the reply is compressed ({self._encoding[:40].decode(errors='replace')}), which hides its timing"
-            self.abort(("compressed", said), at_ns)
+            self.abort(("compressed", said))
             return None
         exchange.body = BodyReader(exchange.request.api, self._status)
         return exchange.body
 
-    def _take_several(self, exchange: Exchange, chunks: list[Chunk], at_ns: int, read_ns: int, stamped: bool) -> None:
-        """Only a read's last bytes have their true time. The others' is in doubt if they came apart, and unwatched."""
-        segments = self._transport.segments_received()
-        came_apart = segments is None or segments > self._segments
+    def _blind_ns(self, at_ns: int, read_ns: int) -> int:
+        """A read's stamp is that of its last bytes. How much earlier can the others have come, unseen?"""
+        segments, expected = self._transport.segments_received(), self._segments
         self._segments = segments or 0
-        blind_ns = at_ns - max(self._lane.quiet_ns, self._read_ns)
-        # Servers write a last token and its ending microseconds apart, and 2% of the decode time moves TPOT by 2%.
-        before_ending_ns = max(5 * _BLIND_NS, (at_ns - (exchange.first_token_ns or at_ns)) // 50)
-        last_output = next((chunk for chunk in reversed(chunks) if chunk[0] in OUTPUT_KINDS), None)
-        for chunk in chunks:
-            is_bound = not stamped or (came_apart and chunk is not chunks[-1])
-            allowed_ns = before_ending_ns if chunk is last_output and stamped else _BLIND_NS
-            exchange.take(chunk, at_ns, read_ns, is_bound and blind_ns > allowed_ns)
+        came_together = segments is not None and segments <= expected and at_ns <= read_ns
+        return 0 if came_together else min(at_ns, read_ns) - max(self._lane.quiet_ns, self._read_ns)
 
-    def _pass_milestone(self, exchange: Exchange, progress: int) -> None:
-        request = exchange.request
-        if self._milestone == 1:
+    def _choose_priority(self, exchange: Exchange, reply: Reply) -> None:
+        """A stream is urgent until its first token and again near its end."""
+        request, tokens = exchange.request, reply.output_tokens or reply.output_chunks
+        if not self._has_output:
+            self._has_output = True
             self._pool.first_token(exchange)
-        if request.hang_up_tokens and progress >= request.hang_up_tokens:
+            self._transport.delay_acks()
+        if request.hang_up_tokens and tokens >= request.hang_up_tokens:
             self.abort(HUNG_UP)
             return
-        near_end = (request.hang_up_tokens or request.asked_tokens or NEVER) - _LAST_FEW
-        if progress + _LAST_FEW < near_end:
-            self._milestone = near_end
-            self._watch(self._poller.bulk, self._events)
-        else:
-            self._milestone = request.hang_up_tokens or NEVER
-            self._watch(self._poller.urgent, self._events)
+        chunks_left = (
+            ((request.hang_up_tokens or request.asked_tokens or NEVER) - tokens) * reply.output_chunks // tokens
+        )
+        self._may_hold = max(min(chunks_left - _LAST_FEW - 1, _MOST_HELD), 0)
+        self._watch(self._poller.bulk if chunks_left > _LAST_FEW else self._poller.urgent, self._events)
 
-    def _finish(self, exchange: Exchange, at_ns: int, read_ns: int, broken: Fault | None) -> None:
+    def _finish(self, exchange: Exchange, at_ns: int) -> None:
         self.exchange = None
         self.replies += 1
         self.streamed = bool(exchange.body and exchange.body.streamed)
-        exchange.end(at_ns, read_ns, None)
+        exchange.end(at_ns, self._read_ns, None)
         self._pool.ended(exchange)
-        if broken or exchange.upload_end_ns is None:
+        if exchange.upload_end_ns is None:
             self.close()
         else:
             self._watch(self._poller.urgent, READ)

@@ -35,5 +35,5 @@ def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str
         "duration_s": described["duration_s"] if has_schedule else None,
         "peak_requests_per_s": peak.collect(engine="streaming").item() if has_schedule else None,
         "first_route": target.urls[0].route(request.api.path).partition("?")[0],
-        "first_body": loads(without(target.secrets, request.data.partition(b"\r\n\r\n")[2])),
+        "first_body": loads(without(target.secrets, request.body)),
     }

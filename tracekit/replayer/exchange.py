@@ -1,31 +1,37 @@
 """One request and its reply: what was seen, and when."""
 
+from collections.abc import Iterable
+from itertools import chain, repeat
+from operator import sub
 from typing import Any
 
+from tracekit.replayer.log import Columns, append_row
 from tracekit.replayer.plan import Deadlines
 from tracekit.replayer.prompts import Request
 from tracekit.replayer.schedule import NEVER
+from tracekit.units import MS
 from tracekit.wire.body import BodyReader
-from tracekit.wire.reply import OUTPUT_KINDS, Chunk
+from tracekit.wire.reply import OUTPUT_KINDS, Chunk, Chunks
 
 Fault = tuple[str, str]
 """An `error_kind` and a message."""
 
 CANCELLED_KINDS = ("interrupted", "hung_up")
 HUNG_UP: Fault = ("hung_up", "hung up where the recorded caller did")
+_BLIND_NS = MS  # bytes that may have lain unseen for longer than this have a time in doubt
 _OUTPUT = frozenset(OUTPUT_KINDS)
 
 
 class Exchange:
     __slots__ = (
-        *("body", "chunk_rows", "fault", "http_status", "request", "seq"),
+        *("body", "chunk_columns", "fault", "http_status", "request", "seq"),
         *("begun_ns", "end_ns", "first_answer_ns", "first_token_ns", "last_token_ns", "sent_ns", "upload_end_ns"),
         *("_first_in_doubt", "_last_by_choice", "_last_in_doubt", "longest_stall_ns", "merged_chunks"),
     )
 
-    def __init__(self, request: Request, chunk_rows: list[Any]) -> None:
+    def __init__(self, request: Request, chunk_columns: Columns) -> None:
         self.request = request
-        self.chunk_rows = chunk_rows  # the log's, flat: the columns of one chunk after another
+        self.chunk_columns = chunk_columns  # the log's
         self.body: BodyReader | None = None
         self.http_status: int | None = None
         self.fault: Fault | None = None
@@ -55,8 +61,55 @@ class Exchange:
             self.last_token_ns = self._last_by_choice[choice] = at_ns
             self._last_in_doubt = in_doubt
             self.merged_chunks += in_doubt
-        self.chunk_rows += (self.request.id, self.seq, at_ns, read_ns, gap_ns, kind, text, tokens, data)
+        append_row(self.chunk_columns, (self.request.id, self.seq, at_ns, read_ns, gap_ns, kind, text, tokens, data))
         self.seq += 1
+
+    def take_plain(
+        self, chunks: Chunks, counts: list[int], ats_ns: list[int], reads_ns: list[int], blinds_ns: list[int]
+    ) -> None:
+        """`take_read` for several stamped reads of plain output, each of which held so many of the chunks."""
+        kind, texts, tokens, payloads = chunks
+        if counts.count(1) != len(counts):
+            self.merged_chunks += sum(
+                max(count - 1, 0) for count, ns in zip(counts, blinds_ns, strict=True) if ns > _BLIND_NS
+            )
+            ats_ns, reads_ns = (list(chain.from_iterable(map(repeat, times, counts))) for times in (ats_ns, reads_ns))
+        gaps_ns = list(map(sub, ats_ns, [self._last_by_choice[0], *ats_ns]))
+        self.longest_stall_ns = max(self.longest_stall_ns, *gaps_ns)
+        if self.first_answer_ns is None and kind != "reasoning":
+            self.first_answer_ns = ats_ns[0]
+        self.last_token_ns = self._last_by_choice[0] = ats_ns[-1]
+        self._last_in_doubt = False
+        size = len(texts)
+        ids, seqs = [self.request.id] * size, range(self.seq, self.seq + size)
+        columns: tuple[Iterable[Any], ...] = (
+            ids,
+            seqs,
+            ats_ns,
+            reads_ns,
+            gaps_ns,
+            [kind] * size,
+            texts,
+            tokens,
+            payloads,
+        )
+        for column, values in zip(self.chunk_columns, columns, strict=True):
+            column += values
+        self.seq += size
+
+    def take_read(self, chunks: list[Chunk], at_ns: int, read_ns: int, blind_ns: int, *, stamped: bool) -> None:
+        """Log the chunks of one read. All but the last of a stamped one can have come up to `blind_ns` earlier."""
+        if blind_ns <= _BLIND_NS:
+            for chunk in chunks:
+                self.take(chunk, at_ns, read_ns, False)
+            return
+        # Servers write a last token and its ending microseconds apart, and 2% of the decode time moves TPOT by 2%.
+        before_ending_ns = max(5 * _BLIND_NS, (at_ns - (self.first_token_ns or at_ns)) // 50)
+        outputs_left = sum(chunk[0] in _OUTPUT for chunk in chunks)
+        for chunk in chunks:
+            outputs_left -= chunk[0] in _OUTPUT
+            allowed_ns = _BLIND_NS if outputs_left or not stamped else before_ending_ns
+            self.take(chunk, at_ns, read_ns, blind_ns > allowed_ns and not (stamped and chunk is chunks[-1]))
 
     def end(self, at_ns: int, read_ns: int, broken: Fault | None, *, by_client: bool = False) -> None:
         """`broken` is what cut the reply off. A reason that the server itself gave comes before it."""

@@ -11,6 +11,14 @@ from typing import Protocol
 import tracekit
 from tracekit.run.schema import WorkerInfo
 
+# No helper threads, and a heap that is kept: fresh pages for each long prompt would cost more than rendering it.
+_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+
 
 class Worker(Protocol):
     socket: socket.socket
@@ -32,7 +40,7 @@ class LocalWorker:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | _SETTINGS,
             )
         finally:
             theirs.close()

@@ -1,6 +1,6 @@
 """Turns rows into Parquet parts in memory, in steps short enough to fit between two sends. No disk is touched."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,36 +11,43 @@ from tracekit.run.schema import TABLES
 from tracekit.units import MS
 
 _PART_NS = 1000 * MS
-_PART_GROUPS = 32  # closing a part takes time for each row group in it
+_PART_GROUPS = 16  # closing a part takes time for each row group in it
 _OVERDUE_NS = 100 * MS
 _COLUMNS_FROM_THE_SERVER = ("text", "data", "error", "response_id", "finish_reason")
 _UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]
 """Takes the table's name, the part, and the ids of the requests that it ends."""
+Columns = list[list[Any]]
+
+
+def append_row(columns: Columns, row: Iterable[Any]) -> None:
+    any(map(list.append, columns, row))  # a loop in C: `append` gives None, so it runs to the end
 
 
 class _Table:
     def __init__(self, name: str, group_rows: int, secrets: Sequence[str], on_part: OnPart) -> None:
         self._name, self._schema, self._secrets, self._on_part = name, TABLES[name], secrets, on_part
         self._fields = [(field.name, field.type) for field in self._schema]
-        self.values: list[Any] = []  # one row after another, so that a column is one slice
-        self.group_values = group_rows * len(self._fields)
+        self.columns: Columns = [[] for _ in self._fields]
+        self.group_rows = group_rows
         self._writer: pq.ParquetWriter | None = None
         self._sink: pa.BufferOutputStream | None = None
         self._groups = 0
         self._ids: list[int] = []
 
     def write_group(self) -> Iterator[None]:
-        values, width, arrays = self.values.copy(), len(self._fields), []
-        self.values.clear()
-        if not values:
+        if not self.columns[0]:
             return
-        for place, (name, kind) in enumerate(self._fields):
-            array = pa.array(values[place::width], kind)
+        columns, arrays = self.columns.copy(), []
+        self.columns[:] = [[] for _ in columns]
+        self._ids += columns[0] if self._name == "requests" else ()
+        for values, (name, kind) in zip(columns, self._fields, strict=True):
+            array = pa.array(values, kind)
             if self._secrets and name in _COLUMNS_FROM_THE_SERVER and self._holds_a_secret(array):
-                array = pa.array([without(self._secrets, value) for value in values[place::width]], kind)
+                array = pa.array([without(self._secrets, value) for value in values], kind)
             arrays.append(array)
+            values.clear()
             yield
         if self._writer is None:
             self._sink = pa.BufferOutputStream()
@@ -55,7 +62,6 @@ class _Table:
             yield
         self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
         self._groups += 1
-        self._ids += values[::width] if self._name == "requests" else ()
         yield
         if self._groups >= _PART_GROUPS:
             yield from self.close_part()
@@ -74,14 +80,14 @@ class _Table:
 
 class Log:
     def __init__(self, secrets: Sequence[str], on_part: OnPart) -> None:
-        self._chunks = _Table("chunks", 512, secrets, on_part)
+        self._chunks = _Table("chunks", 1024, secrets, on_part)
         self._requests = _Table("requests", 256, secrets, on_part)
-        self.chunk_rows = self._chunks.values
+        self.chunk_columns = self._chunks.columns
         self._close_ns = _PART_NS
         self._steps: Iterator[None] | None = None
 
     def add_request(self, columns: dict[str, Any]) -> None:
-        self._requests.values += (_UNKNOWN_REQUEST | columns).values()
+        append_row(self._requests.columns, (_UNKNOWN_REQUEST | columns).values())
 
     def is_pressing(self, now_ns: int) -> bool:
         """Whether its next step can wait no longer for a gap between sends."""
@@ -107,7 +113,7 @@ class Log:
 
     def _fuller_than(self, groups: float) -> _Table | None:
         for table in (self._requests, self._chunks):
-            if len(table.values) >= groups * table.group_values:
+            if len(table.columns[0]) >= groups * table.group_rows:
                 return table
         return None
 

@@ -23,7 +23,7 @@ _SKIP_REASONS = {"parent_failed": "a request that it waited for failed", "run_en
 class Loop:
     def __init__(self, plan: Plan, schedule: Schedule, prompts: Prompts, uplink: Uplink, clock: Clock) -> None:
         self.log = Log(plan.secrets, uplink.post_part)
-        self.client = Client(plan.endpoints, plan.deadlines, clock, self.log.chunk_rows)
+        self.client = Client(plan.endpoints, plan.deadlines, clock, self.log.chunk_columns)
         self._plan, self._schedule, self._prompts, self._uplink, self._now = plan, schedule, prompts, uplink, clock.now
         self._urls = [str(endpoint.url) for endpoint in plan.endpoints]
         self._rendered: dict[Task, Request] = {}
@@ -37,7 +37,8 @@ class Loop:
         while not uplink.stopped:
             if schedule.next_due_ns <= now():
                 self._send_due()
-            more_to_read = client.poller.serve()
+            client.poller.next_send_ns = schedule.next_due_ns
+            client.poller.serve()
             if client.ended or client.started or schedule.skipped:
                 self._settle()
                 is_tidy = False
@@ -45,7 +46,7 @@ class Loop:
                 is_tidy, look_ns = self._do_chores(), now() + _CHORES_REST_NS
                 if is_tidy and schedule.finished(now()):
                     break
-            if is_tidy and not (more_to_read or client.ended):
+            if is_tidy and not (client.poller.has_more or client.ended):
                 client.wait(schedule.next_due_ns)
         schedule.stop(now())
         client.close()
@@ -55,7 +56,7 @@ class Loop:
     def _send_due(self) -> None:
         for task in self._schedule.due(self._now()):
             if request := self._rendered.pop(task, None):
-                self._rendered_bytes -= len(request.data)
+                self._rendered_bytes -= len(request.body)
                 self.client.pools[request.endpoint].expected -= 1
             self._tasks[self.client.send(request or self._prompts.request(task))] = task
 
@@ -100,7 +101,7 @@ class Loop:
         if self._rendered_bytes > _MAX_RENDERED_BYTES or not (task := self._schedule.coming(now_ns + _LEAD_NS)):
             return False
         request = self._rendered[task] = self._prompts.request(task)
-        self._rendered_bytes += len(request.data)
+        self._rendered_bytes += len(request.body)
         self.client.pools[request.endpoint].expected += 1
         return True
 

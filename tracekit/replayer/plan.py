@@ -67,6 +67,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     proxy: Url | None = None
     ca_data: str | None = None
     insecure: bool = False
+    delays_acks: bool = False  # in mid-stream; only for a server that does not wait for them
 
 
 class Wording(msgspec.Struct, frozen=True):

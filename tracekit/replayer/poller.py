@@ -6,10 +6,12 @@ import sys
 from typing import Any, Protocol
 
 from tracekit.replayer.clock import Clock
+from tracekit.replayer.schedule import NEVER
 from tracekit.units import MS, SECOND, US
 
 READ, WRITE = select.POLLIN, select.POLLOUT
-_BATCH = 16
+_BATCH = 32
+_NAP_NS = 100 * US
 _OVERSLEEP_NS = 500 * US
 
 
@@ -56,15 +58,18 @@ class Poller:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.urgent, self.bulk = self._lanes = Lane(clock.now()), Lane(clock.now())
+        self.next_send_ns = NEVER  # for handlers whose work is long and can wait
+        self.has_more = self._is_bulk_busy = False  # after `serve`
+        self.buffers = [memoryview(bytearray(1 << 16))]  # for any handler to read into
         self.handlers: dict[int, Handler] = {}
         self._fds = [lane.epoll.fileno() for lane in self._lanes]
         self._coarse = selectors.PollSelector() if sys.platform == "linux" else selectors.SelectSelector()
         for fd in self._fds:
             self._coarse.register(fd, selectors.EVENT_READ)
 
-    def serve(self) -> bool:
-        """Serve a batch from each lane, and tell whether more is ready."""
-        handlers, is_more = self.handlers, False
+    def serve(self) -> None:
+        """Serve a batch from each lane."""
+        handlers, self.has_more = self.handlers, False
         now_ns = self.clock.checked_now()
         for lane in self._lanes:
             ready = lane.epoll.poll(0, _BATCH)
@@ -74,14 +79,17 @@ class Poller:
             if len(ready) < _BATCH:
                 lane.quiet_ns = now_ns
             else:
-                is_more = True
-        return is_more
+                self.has_more = True
+        self._is_bulk_busy = len(ready) > 1
 
     def wait(self, until_ns: int) -> None:
         """Sleep until a socket is ready, or until then."""
         asleep_ns = self.clock.now()
         timeout_ns = until_ns - asleep_ns
         if timeout_ns <= 0:
+            return
+        if self._is_bulk_busy:  # waking for each of its chunks would cost more than reading them
+            select.select(self._fds[:1], (), (), min(timeout_ns, _NAP_NS) / SECOND)
             return
         if timeout_ns > 10 * MS:
             self._coarse.select((timeout_ns - 2 * MS) / SECOND)  # takes any descriptor, which select does not

@@ -1,5 +1,6 @@
 """The connections to one endpoint. There is no cap: a request that finds none idle opens its own."""
 
+from collections import deque
 from collections.abc import Callable
 
 from tracekit.replayer.connection import Connection
@@ -12,6 +13,7 @@ from tracekit.units import MS, SECOND
 
 _IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
 _REST_NS = 250 * MS
+_HOLD_NS, _PRESSED_HOLD_NS = 300 * MS, 600 * MS  # before reads are decoded; longer while more wait to be read
 _RETRY_NS = 100 * MS
 _SPARES = 2  # for requests that come unannounced, when a reply ends
 _OPENING_AT_ONCE = 64
@@ -33,6 +35,7 @@ class Pool:
         self.expected = 0  # requests that are soon due
         self.kernel_stamps = True
         self.busy: dict[Exchange, Connection] = {}
+        self.holding: deque[tuple[int, Connection]] = deque()  # those with reads to decode, and since when
         # Each with the time it got there, oldest first.
         self._idle: dict[Connection, int] = {}
         self._resting: dict[Connection, int] = {}
@@ -53,6 +56,16 @@ class Pool:
 
     def tend(self, now_ns: int) -> bool:
         """Do one small piece of upkeep, and tell whether there was any."""
+        return self._decode_held(now_ns) | self._tend_connections(now_ns)
+
+    def _decode_held(self, now_ns: int) -> bool:
+        hold_ns = _PRESSED_HOLD_NS if self.poller.has_more else _HOLD_NS
+        if not self.holding or self.holding[0][0] > now_ns - hold_ns:
+            return False
+        self.holding.popleft()[1].catch_up()
+        return True
+
+    def _tend_connections(self, now_ns: int) -> bool:
         for group, limit_ns in ((self._resting, _REST_NS), (self._idle, _IDLE_NS), (self._opening, _IDLE_NS)):
             oldest = next(iter(group), None)
             if oldest and now_ns - group[oldest] > limit_ns:

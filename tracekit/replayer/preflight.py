@@ -13,7 +13,7 @@ from tracekit.replayer.caller import Caller
 from tracekit.replayer.corpus import read_corpus
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording, template_key
-from tracekit.replayer.probe import Listing, Probe, list_models
+from tracekit.replayer.probe import Listing, Probe, list_models, streams_without_acks
 from tracekit.replayer.secrets import without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
@@ -22,6 +22,7 @@ from tracekit.trace.render import Block, Template, TraceMessage
 from tracekit.units import SECOND
 
 _PROBE_NS = 30 * SECOND
+_HEAVY_TOKENS_PER_S = 25_000  # from which the loop's cost per chunk is worth one more probe
 _ANY_MODEL = ("azure", "anthropic", "openrouter", "tracekit")  # these serve names that they do not list
 
 Say = Callable[[str], None]
@@ -67,6 +68,12 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
             wording = _probed(caller, survey, wording)
     except TracekitError as error:
         raise type(error)(without(target.secrets, str(error))) from None
+    if survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
+        kind = survey.kinds[0]
+        endpoints = [
+            replace(one, delays_acks=streams_without_acks(one, wording, patience, kind.api, kind.model))
+            for one in endpoints
+        ]
     with Caller(endpoints, deadlines) as caller:
         _warm_up(caller, survey, wording, options.warmup, say)
         primed_tokens = _prime(caller, survey, wording, say) if options.prime else {}

@@ -9,16 +9,18 @@ from msgspec.structs import replace as replace_struct
 from tracekit.errors import InputError, TracekitError
 from tracekit.replayer.caller import Caller
 from tracekit.replayer.exchange import Exchange
-from tracekit.replayer.plan import Row, Wording
-from tracekit.replayer.prompts import Request, http_request
+from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording
+from tracekit.replayer.prompts import Request, http_head
 from tracekit.trace.filler import SALT_WORDS
 from tracekit.trace.render import Block, Template, TraceMessage
+from tracekit.units import MS
 from tracekit.wire.apis import APIS
 from tracekit.wire.jsonio import dumps
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import count
 
 _SHORT, _LONG, _CORPUS_SAMPLE = 8, 208, 24  # words in a probe's message; samples of the corpus
+_DELAYED_ACK_NS = 30 * MS  # the kernel's own delay is 40
 _REFUSED = (400, 422)
 _UNREACHABLE = ("connect", "proxy", "tls", "bad_certificate")
 
@@ -54,7 +56,7 @@ class Probe:
 
     def __init__(self, caller: Caller, wording: Wording, api: str, recorded_model: str | None) -> None:
         self._caller, self._api, self._model = caller, api, recorded_model
-        self.wording = replace_struct(wording, templates={}, corpus=None, hold_length=True, always_stream=True)
+        self.wording = wording
         self._corpus = wording.corpus
         self._first = self._ask([("user", [_SHORT])])
         _refuse_if_hopeless(caller, self._first)
@@ -95,8 +97,8 @@ class Probe:
         reply_id = self._first.body and self._first.body.reply.response_id
         body = {"model": self.wording.models.get(self._model or ""), "input": "Go on.", "max_output_tokens": 16}
         api = APIS["responses"]
-        data = http_request(self._caller.endpoints[0], api.path, dumps(body | {"previous_response_id": reply_id}))
-        (exchange,) = self._caller.send([Request(api, 0, data)])
+        data = dumps(body | {"previous_response_id": reply_id})
+        (exchange,) = self._caller.send([Request(api, 0, http_head(self._caller.endpoints[0], api.path, data), data)])
         # A server that ignores the field answers too, but without the earlier prompt.
         return bool(reply_id) and (_prompt_tokens(exchange) or 0) > (_prompt_tokens(self._first) or 0)
 
@@ -110,14 +112,29 @@ class Probe:
         return True
 
     def _ask(self, messages: list[tuple[str, list[int]]], corpus: list[str] | None = None) -> Exchange:
-        added = [
-            TraceMessage(role, blocks=[Block(secrets.randbits(62), words) for words in lengths])
-            for role, lengths in messages
-        ]
-        row = Row(0, session="probe", api=self._api, model=self._model, output_tokens=1, added=tuple(added))
-        salt = secrets.token_hex(8)
-        wording = replace_struct(self.wording, salt=salt, corpus=corpus, request_id_prefix=f"tracekit-probe-{salt}")
-        return self._caller.call([row], wording)[0]
+        row = Row(0, api=self._api, model=self._model, output_tokens=1)
+        return _send(self._caller, replace_struct(self.wording, corpus=corpus), row, messages)[0]
+
+
+def streams_without_acks(
+    endpoint: Endpoint, wording: Wording, patience: Deadlines, api: str, model: str | None
+) -> bool:
+    """A server without TCP_NODELAY holds its chunks back until the last is acknowledged, and then sends them as one."""
+    with Caller([replace_struct(endpoint, delays_acks=True)], patience) as caller:
+        (exchange,) = _send(caller, wording, Row(0, api=api, model=model, output_tokens=16), [("user", [_SHORT])])
+        arrivals = len(set(caller.chunks("at_ns")))
+    return exchange.fault is None and arrivals >= 12 and exchange.longest_stall_ns < _DELAYED_ACK_NS
+
+
+def _send(caller: Caller, wording: Wording, row: Row, messages: list[tuple[str, list[int]]]) -> list[Exchange]:
+    added = [
+        TraceMessage(role, blocks=[Block(secrets.randbits(62), words) for words in lengths])
+        for role, lengths in messages
+    ]
+    salt = secrets.token_hex(8)
+    fixed = {"templates": {}, "hold_length": True, "always_stream": True}
+    wording = replace_struct(wording, salt=salt, request_id_prefix=f"tracekit-probe-{salt}", **fixed)
+    return caller.call([replace_struct(row, session="probe", added=tuple(added))], wording)
 
 
 def _prompt_tokens(exchange: Exchange) -> int | None:

@@ -1,7 +1,7 @@
 """Turns a task into the bytes of an HTTP request."""
 
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
 from urllib.parse import quote
 
 from tracekit import __version__
@@ -19,10 +19,12 @@ _UNKNOWN_LENGTH = 256  # for a row that says nothing of its reply
 _LAP = Lap()
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     api: Api
     endpoint: int
-    data: bytes
+    head: bytes
+    body: bytes
     id: int = -1
     model: str | None = None
     asked_tokens: int | None = None  # the length that the reply is held to
@@ -30,9 +32,9 @@ class Request(NamedTuple):
     hang_up_ns: int | None = None  # or after this long without any
 
 
-def http_request(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
-    """A GET, or with a body a POST."""
-    return _with_body(_head(endpoint, path, "GET" if body is None else "POST"), body or b"")
+def http_head(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
+    """For a GET, or with a body a POST."""
+    return _ended(_head(endpoint, path, "GET" if body is None else "POST"), body or b"")
 
 
 def _head(endpoint: Endpoint, path: str, method: str) -> bytes:
@@ -47,8 +49,8 @@ def _head(endpoint: Endpoint, path: str, method: str) -> bytes:
     return "".join(f"{line}\r\n" for line in lines).encode()
 
 
-def _with_body(head: bytes, body: bytes) -> bytes:
-    return b"".join([head, b"Content-Length: %d\r\n\r\n" % len(body), body])
+def _ended(head: bytes, body: bytes) -> bytes:
+    return b"%bContent-Length: %d\r\n\r\n" % (head, len(body))
 
 
 class Prompts:
@@ -82,11 +84,12 @@ class Prompts:
             head += f"X-Request-Id: {wording.request_id_prefix}-{request_id}\r\n".encode()
         if wording.session_header:
             head += f"{wording.session_header}: {quote(session_of(row), safe='/:#@=+,')}\r\n".encode()
-        data = _with_body(head, api.join(messages, renderer.tools(row.tools), options))
-        if row.status != "cancelled":
-            return Request(api, endpoint, data, request_id, model, asked)
-        tokens = row.output_tokens or None
-        return Request(api, endpoint, data, request_id, model, None, tokens, None if tokens else row.duration_ns)
+        body = api.join(messages, renderer.tools(row.tools), options)
+        request = Request(api, endpoint, _ended(head, body), body, request_id, model, asked)
+        if row.status == "cancelled":
+            request.asked_tokens, request.hang_up_tokens = None, row.output_tokens or None
+            request.hang_up_ns = None if row.output_tokens else row.duration_ns
+        return request
 
     def model_of(self, row: Row) -> str | None:
         return self._wording.models.get(row.model or "")

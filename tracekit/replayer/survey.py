@@ -35,6 +35,7 @@ class Kind:
     model: str | None
     requests: int
     with_text: int
+    output_tokens: int
     longest_prompt: int
     longest_exchange: int
     chains_responses: bool
@@ -52,6 +53,7 @@ class Survey:
             .agg(
                 requests=pl.len(),
                 with_text=body.count(),
+                output_tokens=pl.sum("output_tokens"),
                 longest_prompt=prompt.max(),
                 longest_exchange=(prompt + pl.col("output_tokens").fill_null(0)).max(),
                 chains_responses=body.str.contains('"previous_response_id"', literal=True).any(),
@@ -61,6 +63,8 @@ class Survey:
         self.kinds = [Kind(*values) for values in kinds.collect(engine="streaming").iter_rows()]
         if not self.kinds:
             raise InputError(f"{trace.name} has no request to send{' within --duration' if duration_ns else ''}.")
+        planned_s = min(self._until_ns, trace.duration_ns) / options.speed_factor / SECOND
+        self.output_tokens_per_s = sum(kind.output_tokens for kind in self.kinds) / max(planned_s, 1)
         if len(trace) <= _CHECKED_WHOLE_ROWS or any(kind.with_text for kind in self.kinds):
             for rows in trace.batches(generate=False):
                 carried(rows.filter(_IS_REPLAYED), api, trace.name)

@@ -14,7 +14,7 @@ from tracekit.replayer.plan import Endpoint
 
 LINUX = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
-_TLS_SLICE = 1 << 16
+_FIRST_SLICE, _TLS_SLICE = 1 << 13, 1 << 17
 _MAX_PROXY_HEAD = 1 << 16
 _DATA_SEGMENTS_IN = struct.Struct("152xI")  # tcpi_data_segs_in of struct tcp_info
 
@@ -65,7 +65,7 @@ class Transport:
             self.socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         self.tls: ssl.SSLObject | None = None
         self._endpoint = endpoint
-        self._plain = self._unsent = memoryview(b"")
+        self._rest = self._unsent = memoryview(b"")
         if (status := self.socket.connect_ex(endpoint.address)) not in (0, errno.EINPROGRESS):
             self.socket.close()
             raise OSError(status, os.strerror(status))
@@ -79,12 +79,9 @@ class Transport:
         if self._endpoint.url.scheme == "https":
             yield from self._shake_hands()
 
-    def queue(self, data: bytes) -> None:
-        if self.tls:
-            self._plain = memoryview(data)
-            self._encrypt_slice()
-        else:
-            self._unsent = memoryview(data)
+    def queue(self, head: bytes, body: bytes) -> None:
+        # A short first write, since the kernel sends nothing until it has copied a good part of a long one.
+        self._rest, self._unsent = memoryview(body)[_FIRST_SLICE:], self._sealed(head + body[:_FIRST_SLICE])
 
     def flush(self) -> bool:
         """Write what the socket takes, and tell whether that was all. Raises OSError."""
@@ -93,15 +90,21 @@ class Transport:
                 self._unsent = self._unsent[self.socket.send(self._unsent) :]
             except BlockingIOError:
                 return False
-            if not self._unsent and self._plain:
-                self._encrypt_slice()
-        self._plain = self._unsent = memoryview(b"")
+            if not self._unsent and self._rest:
+                size = _TLS_SLICE if self.tls else len(self._rest)
+                self._unsent, self._rest = self._sealed(self._rest[:size]), self._rest[size:]
+        self._rest = self._unsent = memoryview(b"")
         if sys.platform == "linux":
             # Or a server without TCP_NODELAY waits 40 ms for our acknowledgement before its first token.
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return True
 
-    def decrypt(self, data: bytes) -> tuple[bytes, bool]:
+    def delay_acks(self) -> None:
+        """Acknowledge every second chunk, which saves a quarter of the cost of a read."""
+        if sys.platform == "linux" and self._endpoint.delays_acks:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+
+    def decrypt(self, data: memoryview) -> tuple[bytes, bool]:
         """The plain bytes, and whether the peer has ended TLS."""
         assert self.tls
         self._incoming.write(data)
@@ -121,10 +124,11 @@ class Transport:
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGMENTS_IN.size)
         return (_DATA_SEGMENTS_IN.unpack(info)[0] or None) if len(info) == _DATA_SEGMENTS_IN.size else None
 
-    def _encrypt_slice(self) -> None:
-        assert self.tls
-        self.tls.write(self._plain[:_TLS_SLICE])
-        self._plain, self._unsent = self._plain[_TLS_SLICE:], memoryview(self._outgoing.read())
+    def _sealed(self, data: bytes | memoryview) -> memoryview:
+        if self.tls:
+            self.tls.write(data)
+            data = self._outgoing.read()
+        return memoryview(data)
 
     def _receive(self) -> Generator[None, None, bytes]:
         while True:

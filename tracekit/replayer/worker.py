@@ -3,7 +3,6 @@
 import fcntl
 import gc
 import os
-import resource
 import socket
 import sys
 import time
@@ -12,13 +11,14 @@ from pathlib import Path
 
 from tracekit.replayer.channel import Channel, Done, Ready
 from tracekit.replayer.clock import Clock
-from tracekit.replayer.log import Log
+from tracekit.replayer.log import Log, append_row
 from tracekit.replayer.loop import Loop
 from tracekit.replayer.prompts import Prompts
 from tracekit.replayer.schedule import Schedule
 from tracekit.replayer.transport import LINUX, SO_TIMESTAMPNS, tls_context
 from tracekit.replayer.uplink import Uplink
 from tracekit.run.schema import CHUNKS
+from tracekit.sockets import allow_open_files
 
 _DESCRIPTORS = 1 << 16
 
@@ -52,21 +52,15 @@ def work(channel: Channel) -> None:
 
 
 def _raise_limits(any_descriptor: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (min(hard % (1 << 63), 1 << 20), _DESCRIPTORS, 10_240):  # macOS allows less than it states
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
-            soft = max(wanted, soft)
-            break
     with suppress(OSError):  # growing the descriptor table later would stall the loop
-        os.close(fcntl.fcntl(any_descriptor, fcntl.F_DUPFD, min(soft, _DESCRIPTORS) - 1))
+        os.close(fcntl.fcntl(any_descriptor, fcntl.F_DUPFD, min(allow_open_files(), _DESCRIPTORS) - 1))
     with suppress(OSError):  # by default the kernel may end a sleep 50 µs late
         Path("/proc/self/timerslack_ns").write_text("1")
 
 
 def _warm_up_parquet() -> None:
     log = Log([], lambda *_: None)
-    log.chunk_rows += [None] * len(CHUNKS)
+    append_row(log.chunk_columns, [None] * len(CHUNKS))
     log.add_request({})
     log.finish()
 

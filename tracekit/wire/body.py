@@ -2,7 +2,7 @@
 
 from tracekit.limits import MAX_EVENT_BYTES
 from tracekit.wire.api import Api
-from tracekit.wire.reply import Chunk, error_message
+from tracekit.wire.reply import Chunk, Chunks, error_message
 from tracekit.wire.sse import EventTooLargeError, Framer
 
 _SSE_OPENINGS = (b"data:", b"event:", b"error:", b"id:", b"retry:", b":")
@@ -34,8 +34,14 @@ class BodyReader:
             data, self._held = bytes(self._held), bytearray()
         events = self._framer.feed(data)
         if len(events) == 1:
-            return [self.reply.event(*events[0])]
+            name, data = events[0]
+            return [self.reply.event(name, data)]
         return [self.reply.event(*event) for event in events]
+
+    def feed_plain(self, pieces: list[bytes]) -> Chunks | None:
+        """A quicker `feed` for pieces that are each one event of plain output. If they are not, nothing is taken."""
+        payloads = self._framer.payloads_of(pieces) if self.streamed else None
+        return self.reply.plain_events(payloads) if payloads else None
 
     def close(self) -> list[Chunk]:
         if self.streamed:

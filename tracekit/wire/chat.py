@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracekit.wire import plain
 from tracekit.wire.api import Api
 from tracekit.wire.jsonio import Json, dumps
 from tracekit.wire.profiles import Profile
@@ -9,6 +10,8 @@ from tracekit.wire.reply import NOTHING, Output, Reply, ToolCall, count, string
 
 
 class ChatReply(Reply):
+    read_plain = staticmethod(plain.chat)
+
     def __init__(self) -> None:
         super().__init__()
         self._finished_choices: set[int] = set()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracekit.wire import plain
 from tracekit.wire.api import Api, Message, Parts
 from tracekit.wire.chat import ChatReply, ask_for_usage
 from tracekit.wire.jsonio import Json
@@ -10,6 +11,8 @@ from tracekit.wire.reply import NOTHING, Output, string
 
 
 class CompletionsReply(ChatReply):
+    read_plain = staticmethod(plain.completions)
+
     def read_choice(self, choice: Json, keep: bool) -> Output:
         text = string(choice.get("text"))
         if text and keep:

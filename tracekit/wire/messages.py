@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from tracekit.wire import plain
 from tracekit.wire.api import Message, SystemFieldApi
 from tracekit.wire.jsonio import Json, dumps, loads
 from tracekit.wire.profiles import Profile
@@ -12,6 +13,8 @@ _PROMPT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_inp
 
 
 class MessagesReply(Reply):
+    read_plain = staticmethod(plain.messages)
+
     def __init__(self) -> None:
         super().__init__()
         self._usage: dict[str, int] = {}

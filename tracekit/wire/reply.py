@@ -1,12 +1,15 @@
 """What a reply said, gathered event by event. Each API fills in how its frames are read."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Any
 
 import orjson
 
 from tracekit.wire.jsonio import Json, dumps, loads, storable
+from tracekit.wire.plain import PlainRun
 from tracekit.wire.sse import COMMENT, STRAY
 
 OUTPUT_KINDS = ("text", "reasoning", "tool")
@@ -19,6 +22,9 @@ DONE: Output = ("done", "")
 
 Chunk = tuple[str, str, int | None, bytes, int]
 """An event's kind, text, token count if known, the payload to log, and whose choice it is."""
+
+Chunks = tuple[str, list[str], Sequence[int | None], list[bytes]]
+"""The same for a run of events of one kind, by column."""
 
 _ODD_FRAME = (AttributeError, TypeError, LookupError, ValueError)
 
@@ -64,6 +70,11 @@ class Reply:
         self._first_chunk_tokens: int | None = None  # known only with running usage
         self._tokens_so_far = 0
 
+    @staticmethod
+    def read_plain(payloads: list[bytes]) -> PlainRun:
+        """Raises ValueError unless every frame carries only output."""
+        raise ValueError("this API has no plain frames")
+
     def read_frame(self, frame: Json) -> Output:
         raise NotImplementedError
 
@@ -103,6 +114,25 @@ class Reply:
             return kind, text, None, data, self.choice
         tokens, self._tokens_so_far = self.output_tokens - self._tokens_so_far, self.output_tokens
         return kind, text, tokens if tokens > 0 else None, data, 0
+
+    def plain_events(self, payloads: list[bytes]) -> Chunks | None:
+        """What `event` would make of each, if all are more output of one kind. Otherwise None, and nothing is taken."""
+        try:
+            kind, texts, totals = self.read_plain(payloads)
+        except (ValueError, RecursionError):
+            return None
+        is_counted = self._first_chunk_tokens is not None
+        if not (all(texts) and self.output_chunks and self.choices == 1 and len(totals) == is_counted * len(texts)):
+            return None
+        (self.text if kind == "text" else self.reasoning).extend(texts)
+        self.frames += len(texts)
+        self.output_chunks += len(texts)
+        self.output_chars += sum(map(len, texts))
+        if not totals:
+            return kind, texts, [None] * len(texts), payloads
+        tokens = [step if step > 0 else None for step in map(sub, totals, [self._tokens_so_far, *totals])]
+        self.output_tokens = self._tokens_so_far = totals[-1]
+        return kind, texts, tokens, payloads
 
     def whole(self, data: bytes) -> None:
         """Read a reply that was not streamed."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracekit.wire import plain
 from tracekit.wire.api import Message, Parts, SystemFieldApi, text_of
 from tracekit.wire.jsonio import Json
 from tracekit.wire.profiles import Profile
@@ -11,6 +12,8 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class ResponsesReply(Reply):
+    read_plain = staticmethod(plain.responses)
+
     def __init__(self) -> None:
         super().__init__()
         self._items: list[Json] = []

@@ -1,5 +1,7 @@
 """Cuts a byte stream into server-sent events. A measuring client logs everything, so nothing is dropped."""
 
+import re
+
 from tracekit.limits import MAX_EVENT_BYTES
 
 Event = tuple[str, bytes]
@@ -8,6 +10,7 @@ Event = tuple[str, bytes]
 COMMENT = ":"
 STRAY = "?"  # a line that is not SSE
 
+_ONE_LINE_OPENING = re.compile(rb"(event: (?!error\n)[\w.]+\n)?data: ")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -57,6 +60,17 @@ class Framer:
         if self._held > MAX_EVENT_BYTES:
             raise EventTooLargeError(f"one event is larger than {MAX_EVENT_BYTES >> 20} MB")
         return events
+
+    def payloads_of(self, pieces: list[bytes]) -> list[bytes] | None:
+        """The data of each piece, if each is one whole event and all have one name. Nothing is taken."""
+        opening = pieces[0][: pieces[0].find(b"data: ") + 6]
+        if not (self._between_events and _ONE_LINE_OPENING.fullmatch(opening)):
+            return None
+        start = len(opening)
+        payloads = [piece[start:-2] for piece in pieces]
+        inside = b"".join(payloads)
+        is_uniform = opening + (b"\n\n" + opening).join(payloads) + b"\n\n" == b"".join(pieces)
+        return payloads if is_uniform and 10 not in inside and 13 not in inside else None
 
     def close(self) -> list[Event]:
         """The event that the stream left without its blank line, if any."""
