@@ -1,7 +1,26 @@
 """Record LLM traffic, replay it with its timing, and find out what a server will do under it."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tracekit.errors import InputError as InputError
+    from tracekit.errors import TracekitError as TracekitError
+    from tracekit.jobs.anonymize import anonymize as anonymize
+    from tracekit.jobs.compare import compare as compare
+    from tracekit.jobs.export import export as export
+    from tracekit.jobs.import_trace import import_trace as import_trace
+    from tracekit.jobs.inspect import inspect as inspect
+    from tracekit.jobs.record import record as record
+    from tracekit.jobs.replay import dry_run as dry_run
+    from tracekit.jobs.replay import replay as replay
+    from tracekit.jobs.report import load_run as load_run
+    from tracekit.jobs.report import report as report
+    from tracekit.jobs.serve import serve as serve
+    from tracekit.jobs.sweep import sweep as sweep
+    from tracekit.jobs.transform import transform as transform
+    from tracekit.replayer.options import ReplayOptions as ReplayOptions
+    from tracekit.trace.read import read_trace as read_trace
 
 __version__ = "0.1.0"
 
@@ -25,6 +44,11 @@ _HOMES = {
     "sweep": "jobs.sweep",
     "transform": "jobs.transform",
 }
+__all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -27,8 +26,7 @@ app = typer.Typer(
 )
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
-        if find_spec(f"tracekit.cli.{_name}"):
-            app.command(_name.rstrip("_"), rich_help_panel=_panel)(import_module(f"tracekit.cli.{_name}").command)
+        app.command(_name.rstrip("_"), rich_help_panel=_panel)(import_module(f"tracekit.cli.{_name}").command)
 
 
 def _print_version(asked: bool) -> None:
