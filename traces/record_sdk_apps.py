@@ -1,8 +1,4 @@
-"""Small apps on the official SDKs, streaming and not, with tool loops. traces/sdk-apps.parquet is their recording:
-
-llama-server --model SmolLM2-135M-Instruct.gguf --alias smollm --jinja --chat-template-file traces/tools.jinja
-tracekit record --upstream localhost:8080 -o traces/sdk-apps.parquet -- python traces/record_sdk_apps.py
-"""
+"""Small apps on the official SDKs, streaming and not, with tool loops. README.md says how they are recorded."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -80,7 +80,9 @@ def remarks_on(own: Conduct, other: Conduct) -> Iterator[Remark]:
     if own.overloaded:
         yield remark("overloaded", "was overloaded, and its latencies grow with the run's length", not other.overloaded)
     if own.pace < max(_FELL_BEHIND, _LESS_WORK * other.pace):
-        words = f"fell behind in its closed loop, which offered only {percent(own.pace)} of the rate asked for"
+        words = (
+            f"fell behind in its closed loop: its first 90% of requests came at {percent(own.pace)} of the pace asked"
+        )
         yield remark("fell_behind", words, own.pace < _LESS_WORK * other.pace)
     both = own.tokens.join(other.tokens, on="id")
     for name, column in (("replies", "output_tokens"), ("prompts", "input_tokens")):

@@ -17,13 +17,13 @@ from tracekit.units import SECOND
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "mixed": "warn"}
 _HEADLINES = {
-    "better": "{} is better than A",
-    "worse": "{} is worse than A",
-    "mixed": "{} is better than A in some figures and worse in others",
+    "better": "{} is better than A in {better}",
+    "worse": "{} is worse than A in {worse}",
+    "mixed": "{} is better than A in {better} but worse in {worse}",
     "no real difference": "No real difference between {} and A in a typical request",
     "cannot tell": "Cannot tell whether {} is better or worse than A",
 }
-_WINDOWS = 40
+_WINDOWS, _MOST_NAMED = 40, 3
 
 
 def compare_view(figures: Figures) -> View:
@@ -48,17 +48,15 @@ def compare_view(figures: Figures) -> View:
 def _comparison(comparison: Figures, figures: Figures) -> Iterator[Line | Table]:
     side, changes, floor = comparison["side"], comparison["figures"], f"{comparison['floor'] * 100:g}%"
     columns = ["A", side, "change", f"{figures['confidence']:.0%} interval", ""]
-    yield Table(
-        [f"{side} against A", *columns],
-        [_row(name, change) for name, change in changes.items()],
-        "Latencies count from when a request was due, and a failed one is infinite.",
-    )
+    caption = "Latencies count from when a request was due, and a failed one is infinite."
+    yield _table([f"{side} against A", *columns], [_row(name, change) for name, change in changes.items()], caption)
     for name in MEDIANS:
         groups = [group for group in comparison["groups"] if name in group["figures"]]
         rows = [[group["label"], group["requests"], *_row(name, group["figures"][name])[1:]] for group in groups]
         if rows:
-            yield Table([f"{name} (ms) by {figures['by']}", "requests", *columns], rows)
-    headline = _HEADLINES[comparison["verdict"]].format(side)
+            yield _table([f"{name} (ms) by {figures['by']}", "requests", *columns], rows)
+    better, worse = (_found_in(changes, word) for word in ("better", "worse"))
+    headline = _HEADLINES[comparison["verdict"]].format(side, better=better, worse=worse)
     if comparison["unit"] == "run":
         scope = f", across runs. No winner is named under {floor}."
     else:
@@ -74,6 +72,21 @@ def _comparison(comparison: Figures, figures: Figures) -> Iterator[Line | Table]
             words = "cannot be checked, since a run ended early or has no finite value for it."
         label = "Gate failed" if gate["failed"] else "Gate passed"
         yield Line(label, f"{gate['condition']}: {words}", "bad" if gate["failed"] else "good")
+
+
+def _found_in(changes: Figures, word: str) -> str:
+    """The figures behind a verdict, so that one of them is not taken for all. Many go by their metric's name."""
+    names = [name for name, change in changes.items() if change["word"] == word and name != "cache_hit_ratio"]
+    if len(names) > _MOST_NAMED:
+        names = list(dict.fromkeys(name.partition("_")[0] if LATENCY.fullmatch(name) else name for name in names))
+    return " and ".join(", ".join(names).rsplit(", ", 1))
+
+
+def _table(columns: list[str], rows: list[list[Cell]], caption: str = "") -> Table:
+    """The intervals, which come last but one, are left out where there is no room."""
+    hint = f"{caption} A wider terminal shows intervals.".lstrip()
+    narrow = Table([*columns[:-2], columns[-1]], [[*row[:-2], row[-1]] for row in rows], hint)
+    return Table(columns, rows, caption, narrow)
 
 
 def _row(name: str, change: Figures) -> list[Cell]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.analysis import metrics
+from tracekit.analysis import GROUPINGS, metrics
 from tracekit.errors import InputError
 
 _NAMES = {"group": pl.col("group"), "model": pl.col("model"), "url": pl.col("url")}
@@ -12,7 +12,6 @@ _SIZES = {
     "input-length": pl.coalesce("asked_input_tokens", "input_tokens"),
     "uncached-length": metrics.uncached_tokens(),
 }
-GROUPINGS = ("group", "turn", "input-length", "uncached-length", "model", "url")
 _SINGLE_TURNS, _MOST_GROUPS = 8, 200
 
 

@@ -72,7 +72,9 @@ def _about_the_work(info: RunInfo, work: Mapping[str, Any]) -> Iterator[tuple[st
         whose = counted(work["cut_prompts"], "prompt")
         yield "cut_prompts", f"The server counted {whose} far shorter than sent, as if cut to fit its context."
     if abs(work["input_drift"] or 0) > _MOST_DRIFT:
-        yield "drift", f"By the server's count, prompts drift {work['input_drift']:+.1%} from the trace's lengths."
+        cause = "Those may be estimates, or counted with another tokenizer or template."
+        drift = f"By the server's count, prompts drift {work['input_drift']:+.1%} from the trace's lengths."
+        yield "drift", f"{drift} {cause}"
     if work["short_replies"]:
         total = f" ({work['output_drift']:+.1%} output tokens in all)" if work["output_drift"] else ""
         whose = counted(work["short_replies"], "request")

@@ -5,11 +5,12 @@ import io
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
@@ -21,6 +22,7 @@ Cell = str | float | None
 Tone = Literal["good", "warn", "bad", "plain"]
 _STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red", "plain": "bold"}
 _PIPE_WIDTH = 120
+_UNBROKEN_WIDTH = 20  # wider than any number, so only words are ever wrapped
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,25 @@ def _draw(view: View, console: Console) -> None:
             continue
         needed = console.measure(_rich_table(part), options=console.options.update_width(console.width + 1)).maximum
         table = part.narrow if part.narrow and needed > console.width else part
-        console.print(_rich_table(table))
+        for place, piece in enumerate(_pieces(table, console.width)):
+            if place:
+                console.print()
+            console.print(_rich_table(piece))
         if table.caption:
             console.print(Text(printable(table.caption), "dim"))
+
+
+def _pieces(table: Table, width: int) -> Iterator[Table]:
+    """As many columns at a time as fit, each time after the first, so that no number is broken over lines."""
+    lines = [table.columns, *table.rows]
+    widths = [min(max(cell_len(number(cell)) for cell in cells), _UNBROKEN_WIDTH) for cells in zip(*lines, strict=True)]
+    pieces = [[0]]
+    for column in range(1, len(widths)):
+        if len(pieces[-1]) > 1 and sum(widths[at] + 2 for at in pieces[-1]) + widths[column] > width:
+            pieces.append([0])
+        pieces[-1].append(column)
+    for piece in pieces:
+        yield Table([table.columns[at] for at in piece], [[row[at] for at in piece] for row in table.rows])
 
 
 def _rich_table(table: Table) -> RichTable:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tracekit import __version__
+from tracekit.cli.help import Command, Group
 from tracekit.errors import TracekitError
 from tracekit.terminal import notice
 
@@ -19,14 +20,17 @@ _COMMANDS = {
 }
 
 app = typer.Typer(
+    cls=Group,
+    rich_markup_mode=None,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Example: tracekit record && tracekit replay trace.parquet --speed 2x",
 )
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
-        app.command(_name.rstrip("_"), rich_help_panel=_panel)(import_module(f"tracekit.cli.{_name}").command)
+        _module = import_module(f"tracekit.cli.{_name}")
+        app.command(_name.rstrip("_"), cls=Command, rich_help_panel=_panel)(_module.command)
 
 
 def _print_version(asked: bool) -> None:

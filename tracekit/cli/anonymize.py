@@ -12,7 +12,7 @@ from tracekit.terminal import notice
 
 
 def command(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE")],
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace to read. It stays as it is.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The trace to share.")] = Path(
         "anonymous.parquet"
     ),

@@ -6,24 +6,19 @@ from typing import Annotated
 import typer
 
 import tracekit
-from tracekit.cli.options import Force, Json
+from tracekit.cli.options import By, Force, Html, Json, Markdown
 from tracekit.errors import InputError
 from tracekit.terminal import notice
 
-_JUDGING, _FORMS = "Judging", "Other forms"
+_JUDGING = "Judging"
 
 
 def command(
     sides: Annotated[
         list[Path],
-        typer.Argument(metavar="A B...", help="Runs, folders from --repeat, or recorded traces. A is the baseline."),
+        typer.Argument(metavar="A B", help="Runs, folders from --repeat, or recorded traces. A is the baseline."),
     ],
-    by: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHAT", help="group, turn, input-length, uncached-length, model or url.", rich_help_panel=_JUDGING
-        ),
-    ] = None,
+    by: By = None,
     fail_if: Annotated[
         list[str] | None,
         typer.Option(metavar="CHANGE", help="Exit with 1 on 'ttft_p99>+10%'. Repeatable.", rich_help_panel=_JUDGING),
@@ -36,10 +31,8 @@ def command(
             rich_help_panel=_JUDGING,
         ),
     ] = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write charts with the sides overlaid.", rich_help_panel=_FORMS)
-    ] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.", rich_help_panel=_FORMS)] = False,
+    html: Html = None,
+    markdown: Markdown = False,
     json: Json = False,
     force: Force = False,
 ) -> None:

@@ -1,3 +1,5 @@
+"""tracekit export"""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +13,11 @@ from tracekit.terminal import notice
 def command(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace to read.")],
     format: Annotated[
-        str, typer.Option(metavar="F", help="mooncake (lengths and hash ids) or jsonl (whole request bodies).")
+        str, typer.Option(metavar="NAME", help="mooncake (lengths and hash ids) or jsonl (whole request bodies).")
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write. Named after the trace if not given.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The file to write. Default: named after the trace."),
     ] = None,
     block_size: Annotated[int, typer.Option(metavar="N", help="Tokens that one hash id stands for.")] = 512,
     force: Force = False,

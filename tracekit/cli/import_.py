@@ -1,3 +1,5 @@
+"""tracekit import"""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -11,14 +13,16 @@ _LOGS, _TIMES = "Reading a log", "Arrivals and conversations"
 
 
 def command(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV, JSON or Parquet; gzip and zstd too.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The trace to write.")] = Path("trace.parquet"),
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="CSV, JSON or Parquet; gzip and zstd too.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The trace to write.")] = Path(
+        "trace.parquet"
+    ),
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="F",
+            metavar="NAME",
             help="mooncake, azure, vidur, burstgpt, bailian, weka, dynamo, otel, har, litellm, batch, conversations,"
-            " jsonl, journal, or log for any other table. Told from the content if not given.",
+            " jsonl, journal, or log for any other table. Default: told from the content.",
         ),
     ] = None,
     column: Annotated[
@@ -53,7 +57,7 @@ def command(
         ),
     ] = None,
     think_time: Annotated[
-        str, typer.Option(metavar="T", help="Mean pause before a user's next turn.", rich_help_panel=_TIMES)
+        str, typer.Option(metavar="TIME", help="Mean pause before a user's next turn.", rich_help_panel=_TIMES)
     ] = "5s",
     output_tokens: Annotated[
         int, typer.Option(metavar="N", help="Length of a reply that a conversation lacks.", rich_help_panel=_TIMES)

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 import tracekit
-from tracekit.cli.options import Force, Json
+from tracekit.cli.options import Force, Html, Json
 from tracekit.terminal import notice
 
 
 def command(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace to check and describe.")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Print this one session, as a tree.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    html: Html = None,
     as_json: Json = False,
     force: Force = False,
 ) -> None:
@@ -33,7 +33,9 @@ def command(
         print(tree_text(figures["tree"]))
     else:
         print_view(workload_view(figures))
-        longest = f"--session {shlex.quote(figures['longest_session'])} shows its longest session"
-        notice(f"\nNext: tracekit replay {shlex.quote(str(trace))}" + f" ({longest})" * (figures["turns"]["max"] > 1))
+        path, longest = shlex.quote(str(trace)), shlex.quote(figures["longest_session"])
+        notice(f"\nNext: tracekit replay {path} --url URL")
+        if figures["turns"]["max"] > 1:
+            notice(f"Its longest session: tracekit inspect {path} --session {longest}")
     if html:
-        notice(f"Wrote {html}")
+        notice(f"Wrote {html}. Open it in a browser.")

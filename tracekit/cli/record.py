@@ -44,7 +44,7 @@ def command(
     turns: Annotated[str | None, _synthetic("N", "Turns in a conversation: 5, 2..9 or 5+-2.")] = None,
     input_tokens: Annotated[str | None, _synthetic("N", "The whole first prompt: 500, 100..900 or 500+-200.")] = None,
     output_tokens: Annotated[str | None, _synthetic("N", "Each reply, written the same way.")] = None,
-    seed: Annotated[int | None, _synthetic("N", "The same seed gives the same trace. Default 0.")] = None,
+    seed: Annotated[int | None, _synthetic("N", "The same seed gives the same trace. Default: 0.")] = None,
     print_workload: Annotated[bool, _synthetic(None, "Print the preset's TOML, to edit.", "--print-workload")] = False,
 ) -> None:
     """Record live traffic through a proxy, or write a synthetic workload.

@@ -1,27 +1,24 @@
+"""tracekit report"""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracekit.cli.options import Force, Json, Slos
+from tracekit.cli.options import FORMS, By, Force, Html, Json, Markdown, Slos
 from tracekit.errors import InputError
 from tracekit.terminal import notice
 
 if TYPE_CHECKING:
     from tracekit.jobs.report import Report
 
-_FIGURES, _FORMS = "Figures", "Other forms"
+_FIGURES = "Figures"
 
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that replay wrote.")],
     slo: Slos = None,
-    by: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHAT", help="group, turn, input-length, uncached-length, model or url.", rich_help_panel=_FIGURES
-        ),
-    ] = None,
+    by: By = None,
     start: Annotated[
         str | None,
         typer.Option(
@@ -35,15 +32,13 @@ def command(
     gpus: Annotated[
         int | None, typer.Option(metavar="N", help="Also give tokens/s per GPU.", rich_help_panel=_FIGURES)
     ] = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write charts that open offline.", rich_help_panel=_FORMS)
-    ] = None,
+    html: Html = None,
     with_text: Annotated[
-        bool, typer.Option("--with-text", help="Put reply and error text into that page.", rich_help_panel=_FORMS)
+        bool, typer.Option("--with-text", help="Put reply and error text into the --html page.", rich_help_panel=FORMS)
     ] = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.", rich_help_panel=_FORMS)] = False,
+    markdown: Markdown = False,
     csv: Annotated[
-        bool, typer.Option("--csv", help="Print a row for the run and one for each group.", rich_help_panel=_FORMS)
+        bool, typer.Option("--csv", help="Print a row for the run and one for each group.", rich_help_panel=FORMS)
     ] = False,
     json: Json = False,
     force: Force = False,

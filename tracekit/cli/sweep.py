@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import tracekit
-from tracekit.cli.options import Force, Json, Slos
+from tracekit.cli.options import Force, Html, Json, Slos
 from tracekit.cli.replay_options import with_replay_options
 from tracekit.terminal import notice
 
@@ -18,14 +18,19 @@ def command(
     slo: Slos = None,
     by: Annotated[
         Literal["scale", "speed", "concurrency"],
-        typer.Option(help="What to raise. The option of the same name sets where the search starts."),
+        typer.Option(metavar="WHAT", help="Raise scale, speed or concurrency. The option of that name sets the start."),
     ] = "scale",
     levels: Annotated[str | None, typer.Option(metavar="1,2,4,8", help="Run these steps, with no search.")] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The sweep's folder, or an unfinished one. Default: a new one in runs/."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FOLDER",
+            help="The sweep's folder, or an unfinished one. Default: a new one in runs/.",
+        ),
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write charts that open offline.")] = None,
+    html: Html = None,
     force: Force = False,
     json: Json = False,
     **options: Any,
@@ -45,7 +50,7 @@ def command(
         print_view(result.view)
     if result.figures["finished"]:
         step = result.figures["best_step"] or result.figures["steps"][0]
-        notice(
-            f"Wrote {html}. Open it in a browser." if html else f"\nNext: tracekit report {shlex.quote(step['run'])}"
-        )
+        if html:
+            notice(f"Wrote {html}. Open it in a browser.")
+        notice(f"\nNext: tracekit report {shlex.quote(step['run'])}")
     raise typer.Exit(result.exit_status)

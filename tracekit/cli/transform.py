@@ -20,7 +20,9 @@ def _reshape(metavar: str, text: str) -> Any:
 
 
 def command(
-    traces: Annotated[list[Path], typer.Argument(metavar="TRACE", help="Several are merged, on one clock.")],
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE", help="The traces to read. Several are merged, on one clock.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new trace.")] = Path(
         "transformed.parquet"
     ),

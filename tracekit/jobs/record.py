@@ -60,6 +60,8 @@ def record(
     own, other = (synthetic, live) if upstream is None else (live, synthetic)
     if wrong := next((name for name, value in other.items() if value is not None), None):
         option = "A command after --" if wrong == "command" else f"--{wrong.replace('_', '-')}"
+        if upstream is None and wrong == "command":
+            raise InputError(f"{option} is for recording live traffic. Add --upstream URL. An output is named with -o.")
         if upstream is None:
             raise InputError(f"{option} is for recording live traffic. Add --upstream URL, or leave it out.")
         raise InputError(f"{option} is for synthetic workloads, and --upstream records live traffic. Give only one.")

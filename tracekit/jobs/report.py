@@ -33,7 +33,12 @@ class LoadedRun(Run):
 
 @dataclass(frozen=True, repr=False)
 class Report(Result):
+    """It stands for its run's folder wherever a path is taken, as in `compare(before, after)`."""
+
     path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @property
     def exit_status(self) -> int:
@@ -46,7 +51,7 @@ class Report(Result):
 
 def load_run(path: StrPath) -> LoadedRun:
     """Open a run folder for polars. Nothing is read until a frame is collected."""
-    return LoadedRun(**vars(open_run(path)))
+    return LoadedRun(**vars(_open(path)))
 
 
 def report(
@@ -68,7 +73,7 @@ def report(
         raise InputError(f"--gpus: {gpus!r} is not a count of GPUs. Give 1 or more.")
     if with_text and html is None:
         raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")
-    run = run if isinstance(run, Run) else open_run(run)
+    run = run if isinstance(run, Run) else _open(run)
     with claim_page(html, force=force, inputs=[run.path]) as page:
         try:
             requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), start, end)
@@ -80,6 +85,15 @@ def report(
             reason = str(error).partition("\n")[0][:200]
             raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
     return Report(figures, report_view(run.info, figures), run.path)
+
+
+def _open(path: StrPath) -> Run:
+    folder = Path(path)
+    if folder.is_file():
+        raise InputError(f'{folder} is a file, not a run folder. "tracekit inspect" describes a trace.')
+    if not (folder / "run.json").exists() and (inside := min(folder.glob("*/run.json"), default=None)):
+        raise InputError(f"{folder} is not a run, but a folder of runs. Name one, such as {inside.parent}.")
+    return open_run(folder)
 
 
 def _narrowed(requests: pl.DataFrame, start: Time | None, end: Time | None) -> pl.DataFrame:
