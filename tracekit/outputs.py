@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tracekit.errors import InputError, TracekitError
+from tracekit.errors import InputError, TracekitError, require_utf8
 
 StrPath = str | os.PathLike[str]
 
@@ -17,6 +17,7 @@ def claim(
 ) -> Iterator[Path]:
     """Hold the name of an output for the length of a job. `ours` tells whether tracekit wrote what is there now."""
     path = Path(output)
+    require_utf8(path, f"The name {path}")
     real = path.resolve()
     for source in map(Path, inputs):
         if source.resolve().is_relative_to(real) or (real.exists() and source.exists() and real.samefile(source)):

@@ -14,9 +14,10 @@ _BODY_CHARS = 4000
 
 @with_replay_options()
 def command(
-    trace: Annotated[Path, typer.Argument(help="A trace's Parquet file.")],
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A trace's Parquet file.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The run's folder. Default: a new one in runs/.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FOLDER", help="The run's folder. Default: a new one in runs/."),
     ] = None,
     force: Force = False,
     json: Json = False,
@@ -37,19 +38,28 @@ def command(
         described = job.dry_run(trace, **options)
         print(json_text.dumps(described) if json else _in_words(described))
         return
-    result = job.replay(trace, output=output, force=force, slo=slo or (), repeat=repeat, progress=True, **options)
+    late_status = 0
+    try:
+        result = job.replay(trace, output=output, force=force, slo=slo or (), repeat=repeat, progress=True, **options)
+    except job.InterruptAfterRuns as interrupt:
+        result, late_status = interrupt.reports, 130
     reports = result if isinstance(result, list) else [result]
     if json and repeat:
         print(json_text.dumps({"runs": [report.to_dict() for report in reports]}))
     else:
         for report in reports:
             show(report, json)
+            if not json:
+                print(flush=True)
     info = open_run(reports[-1].path).info
     if info.error:
         notice(f"error: {info.error}")
-    notice(f"Next: tracekit report {shlex.quote(str(reports[-1].path))} --html report.html")
+    if len(reports) > 1:
+        notice(f"Next: tracekit compare {shlex.quote(str(reports[-1].path.parent))} OTHER_RUNS")
+    else:
+        notice(f"Next: tracekit report {shlex.quote(str(reports[-1].path))} --html report.html")
     statuses = {"complete": max(report.exit_status for report in reports), "interrupted": 130, "bad_trace": 2}
-    raise typer.Exit(statuses.get("complete" if info.ended == "duration" else info.ended, 1))
+    raise typer.Exit(late_status or statuses.get("complete" if info.ended == "duration" else info.ended, 1))
 
 
 def _in_words(described: dict[str, Any]) -> str:

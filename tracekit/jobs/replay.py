@@ -27,7 +27,7 @@ from tracekit.replayer.plan import Load, Plan
 from tracekit.replayer.preflight import prepare
 from tracekit.replayer.progress import Progress, ProgressLine
 from tracekit.replayer.ray_workers import ray_workers
-from tracekit.replayer.secrets import without
+from tracekit.replayer.secrets import json_without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
 from tracekit.run.schema import Ending, RunInfo, TraceInfo
@@ -39,6 +39,14 @@ from tracekit.wire.urls import parse_url
 
 StopWhen = Callable[[Progress], bool]
 _MAX_REPEATS = 1000
+_WHOLE = ("complete", "duration")
+
+
+class InterruptAfterRuns(KeyboardInterrupt):
+    """Ctrl-C that came when no run was under way, but some were done."""
+
+    def __init__(self, reports: list[Report]) -> None:
+        self.reports = reports
 
 
 @overload
@@ -60,7 +68,8 @@ def replay(
 
     The other options are those of `tracekit replay`, as in `speed="2x"`; `ReplayOptions` lists them. With `repeat`,
     `output` holds run-1, run-2 and so on. `stop_when` is shown the progress four times a second, and ends the run by
-    answering true. Ctrl-C ends it too, and the report of what was done is still returned.
+    answering true. Ctrl-C ends it too, and the report of what was done is still returned. Before or after
+    the run itself, it is a KeyboardInterrupt as usual.
     """
     chosen = ReplayOptions(**options)
     target = Target(chosen)
@@ -71,21 +80,24 @@ def replay(
         raise InputError("--ray needs a --url that every node can reach.")
     inputs = [] if isinstance(trace, pl.DataFrame) else [trace]
     label = re.sub(r"[^\w.-]", "_", Path(inputs[0]).stem)[:60] if inputs else "trace"
-    reports = []
     with ExitStack() as stack:
+        reports = stack.enter_context(_kept_if_interrupted())
         folder = stack.enter_context(claim(output or new_folder(label), force=force, ours=_is_ours, inputs=inputs))
         for number in range(1, (repeat or 1) + 1):
-            with _workers(chosen) as workers:  # first, so that they start while the trace is read
-                if number == 1:
-                    job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
-                    if not target.urls:
-                        target.urls = [parse_url(stack.enter_context(simulated_server()))]
-                        job.say("No --url was given, so this runs against a simulated server.")
-                run = folder / f"run-{number}" if repeat else folder
-                ended = job.run(workers, run, replaces=folder if number == 1 else None)
-            reports.append(report(run, slo=slo))
-            if ended not in ("complete", "duration"):
+            with _Interrupts() as interrupts:
+                with _workers(chosen) as workers:  # first, so that they start while the trace is read
+                    if number == 1:
+                        job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
+                        if not target.urls:
+                            target.urls = [parse_url(stack.enter_context(simulated_server()))]
+                            job.say("No --url was given, so this runs against a simulated server.")
+                    run = folder / f"run-{number}" if repeat else folder
+                    ended = job.run(workers, run, interrupts, replaces=folder if number == 1 else None)
+                reports.append(report(run, slo=slo))
+            if ended not in _WHOLE:
                 break
+            if interrupts.came:
+                raise KeyboardInterrupt
     return reports if repeat else reports[0]
 
 
@@ -95,6 +107,32 @@ def dry_run(trace: TraceSource, **options: Any) -> dict[str, Any]:
     target = Target(chosen)
     target.urls = target.urls or [parse_url("localhost")]
     return describe(chosen, target, _open(trace, chosen, target)[0])
+
+
+@contextmanager
+def _kept_if_interrupted() -> Iterator[list[Report]]:
+    reports: list[Report] = []
+    try:
+        yield reports
+    except KeyboardInterrupt:
+        if reports:
+            raise InterruptAfterRuns(reports) from None
+        raise
+
+
+class _Interrupts(ExitStack):
+    came = False
+
+    def defer_first(self) -> None:
+        """From now on the first Ctrl-C or SIGTERM is only noted, so that the run ends whole. A second is immediate."""
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+
+    def _note(self, *_: object) -> None:
+        if self.came:
+            raise KeyboardInterrupt
+        self.came = True
 
 
 def _is_ours(path: Path) -> bool:
@@ -139,7 +177,7 @@ class _Job:
         if self.shows_progress:
             notice(message)
 
-    def run(self, workers: list[Worker], folder: Path, replaces: Path | None) -> Ending:
+    def run(self, workers: list[Worker], folder: Path, interrupts: _Interrupts, replaces: Path | None) -> Ending:
         options, secrets = self.options, self.target.secrets
         setup = prepare(options, self.target, self.survey, self.say)
         load = Load(
@@ -160,7 +198,7 @@ class _Job:
         feed = Feed(self.survey.trace, load, selection, len(workers))
         plan = Plan(setup.endpoints, load, setup.wording, setup.deadlines, feed.lap, secrets)
         found = {
-            "extra_body": orjson.loads(without(secrets, orjson.dumps(self.target.extra_body))),
+            "extra_body": json_without(secrets, orjson.dumps(self.target.extra_body)),
             "request_id_prefix": setup.wording.request_id_prefix,
             "primed_sessions": len(setup.primed_tokens),
         }
@@ -171,43 +209,26 @@ class _Job:
             salt=setup.wording.salt,
             workers=[worker.info for worker in workers],
         )
-        with _first_interrupt() as interrupted:
-            # Only now, so that a run that cannot start replaces nothing.
-            if replaces and replaces.exists():
-                shutil.rmtree(replaces)
-            writer, line = RunWriter(folder, info), ProgressLine()
-            self.say(f"Replaying {self.trace_info.name} against {', '.join(setup.info.urls)}, into {folder}")
+        interrupts.defer_first()
+        # Only now, so that a run that cannot start replaces nothing.
+        if replaces and replaces.exists():
+            shutil.rmtree(replaces)
+        writer, line = RunWriter(folder, info), ProgressLine()
+        self.say(f"Replaying {self.trace_info.name} against {', '.join(setup.info.urls)}, into {folder}")
 
-            def watch(progress: Progress) -> Ending | None:
-                if self.shows_progress:
-                    line.show(progress)
-                return "interrupted" if interrupted.is_set() else self._reason_to_stop(progress)
-
-            Driver(workers, plan, feed, writer, info).run(watch)
+        def watch(progress: Progress) -> Ending | None:
             if self.shows_progress:
-                line.clear()
-            with suppress(OSError):  # with no room to merge them, the small parts serve as well
-                writer.merge_parts()
+                line.show(progress)
+            return "interrupted" if interrupts.came else self._reason_to_stop(progress)
+
+        Driver(workers, plan, feed, writer, info).run(watch)
+        if self.shows_progress:
+            line.clear()
+        with suppress(OSError):  # with no room to merge them, the small parts serve as well
+            writer.merge_parts()
         return info.ended
 
     def _reason_to_stop(self, progress: Progress) -> Ending | None:
         if (limit := self.options.error_rate_limit) and (progress.recent_error_rate or 0) > limit:
             return "error_rate"
         return "stopped" if self.stop_when and self.stop_when(progress) else None
-
-
-@contextmanager
-def _first_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, so that the run can end whole. A second is immediate."""
-    interrupted = threading.Event()
-
-    def on_signal(*_: object) -> None:
-        if interrupted.is_set():
-            raise KeyboardInterrupt
-        interrupted.set()
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
-        yield interrupted

@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from operator import le, sub
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -219,9 +220,18 @@ class Connection:
                 if self.reply_is_whole:
                     self._pool.freed(self)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._salvage(reads)
             self.abort(("bad_http", f"{error}: {reads[-4][:80]!r}"))
         except EventTooLargeError as error:
             self.abort(("too_large", str(error)))
+
+    def _salvage(self, reads: list[Any]) -> None:
+        """Log the events that came before the fault. Which read held each is not known, so their times are in doubt."""
+        if (exchange := self.exchange) and exchange.body:
+            read_ns = reads[-2]
+            with suppress(EventTooLargeError):
+                chunks = exchange.body.feed(b"".join(self._pieces))
+                exchange.take_read(chunks, read_ns, read_ns, read_ns - self._earliest_ns, stamped=False)
 
     def _take(self, exchange: Exchange, reads: list[Any]) -> None:
         datas, ats_ns, reads_ns, blinds_ns = reads[::4], reads[1::4], reads[2::4], reads[3::4]

@@ -9,11 +9,10 @@ from tracekit.replayer.caller import request_for
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.preflight import unprobed_wording
 from tracekit.replayer.prompts import Prompts
-from tracekit.replayer.secrets import without
+from tracekit.replayer.secrets import json_without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
 from tracekit.units import SECOND
-from tracekit.wire.jsonio import loads
 
 
 def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str, Any]:
@@ -35,5 +34,5 @@ def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str
         "duration_s": described["duration_s"] if has_schedule else None,
         "peak_requests_per_s": peak.collect(engine="streaming").item() if has_schedule else None,
         "first_route": target.urls[0].route(request.api.path).partition("?")[0],
-        "first_body": loads(without(target.secrets, request.body)),
+        "first_body": json_without(target.secrets, request.body),
     }

@@ -131,10 +131,12 @@ def carried(rows: pl.DataFrame, api: str | None, name: str) -> pl.DataFrame:
         for row in (converted[at] for at in is_foreign.arg_true()):
             source = APIS[row["api"]]
             try:
-                row["options"] = dumps(carry_options(loads(row["options"]), row["tools"], source, target)).decode()
-                for at, message in enumerate(row["added"]):
+                if row["status"] not in NOT_REPLAYED:  # of the others, only the messages can go out, in later turns
+                    row["options"] = dumps(carry_options(loads(row["options"]), row["tools"], source, target)).decode()
+                for at, message in enumerate(row["added"] or ()):
                     is_first = at == 0 and (row["base"] is None or row["keep"] == 0)
-                    moved = carry_message(loads(message["json"]), source, target, is_first=is_first)
+                    is_reply = message["role"] == "assistant" or message["reply_to"] is not None
+                    moved = carry_message(loads(message["json"]), source, target, is_first=is_first, is_reply=is_reply)
                     message["role"], message["json"] = target.role(moved), dumps(moved).decode()
             except CannotCarryError as error:
                 raise InputError(

@@ -6,14 +6,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.replayer.secrets import without
+from tracekit.replayer.secrets import error_without, without
 from tracekit.run.schema import TABLES
 from tracekit.units import MS
 
 _PART_NS = 1000 * MS
 _PART_GROUPS = 16  # closing a part takes time for each row group in it
 _OVERDUE_NS = 100 * MS
-_COLUMNS_FROM_THE_SERVER = ("text", "data", "error", "response_id", "finish_reason")
+_COLUMNS_FROM_THE_SERVER = ("text", "data", "response_id", "finish_reason")
 _UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]
@@ -82,11 +82,14 @@ class Log:
     def __init__(self, secrets: Sequence[str], on_part: OnPart) -> None:
         self._chunks = _Table("chunks", 1024, secrets, on_part)
         self._requests = _Table("requests", 256, secrets, on_part)
+        self._secrets = secrets
         self.chunk_columns = self._chunks.columns
         self._close_ns = _PART_NS
         self._steps: Iterator[None] | None = None
 
     def add_request(self, columns: dict[str, Any]) -> None:
+        if error := columns.get("error"):
+            columns["error"] = error_without(self._secrets, error)
         append_row(self._requests.columns, (_UNKNOWN_REQUEST | columns).values())
 
     def is_pressing(self, now_ns: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, require_utf8
 from tracekit.outputs import StrPath
 from tracekit.units import Factor, Time, parse_factor, parse_time
 
@@ -46,7 +46,9 @@ class ReplayOptions:
     model: str | None = field(
         default=None, metadata=_server("NAME", "Default: the recorded one if served, else the server's only one.")
     )
-    api: ApiName | None = field(default=None, metadata=_server(None, "Default: as in the trace."))
+    api: ApiName | None = field(
+        default=None, metadata=_server("API", f"{', '.join(get_args(ApiName))}. Default: as in the trace.")
+    )
     server: str | None = field(
         default=None, metadata=_server("KIND", "vllm, sglang, llamacpp, openai and others. Default: found by a probe.")
     )
@@ -118,6 +120,7 @@ class ReplayOptions:
 
     def __post_init__(self) -> None:
         for option in fields(self):
+            require_utf8(getattr(self, option.name), flag(option.name))
             kinds = (option.type, *get_args(option.type))
             choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None)
             if choices and getattr(self, option.name) not in (*choices, option.default):

@@ -14,7 +14,7 @@ from tracekit.replayer.corpus import read_corpus
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording, template_key
 from tracekit.replayer.probe import Listing, Probe, list_models, streams_without_acks
-from tracekit.replayer.secrets import without
+from tracekit.replayer.secrets import error_without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
 from tracekit.run.schema import TargetInfo
@@ -67,7 +67,7 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
             context_tokens = _check_context(options, survey, listings, wording, say)
             wording = _probed(caller, survey, wording)
     except TracekitError as error:
-        raise type(error)(without(target.secrets, str(error))) from None
+        raise type(error)(error_without(target.secrets, str(error))) from None
     if survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
         kind = survey.kinds[0]
         endpoints = [

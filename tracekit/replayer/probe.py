@@ -15,7 +15,7 @@ from tracekit.trace.filler import SALT_WORDS
 from tracekit.trace.render import Block, Template, TraceMessage
 from tracekit.units import MS
 from tracekit.wire.apis import APIS
-from tracekit.wire.jsonio import dumps
+from tracekit.wire.jsonio import dumps, storable
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import count
 
@@ -41,9 +41,8 @@ def list_models(caller: Caller, endpoint: int) -> Listing:
     models = [model for model in listed if isinstance(model, dict) and "id" in model] if type(listed) is list else []
     owned_by = models[0].get("owned_by") if models else None
     shared_context = _llamacpp_context(caller.get(endpoint, "/props")[1]) if owned_by == "llamacpp" else None
-    return Listing(
-        {str(model["id"]): count(model.get("max_model_len")) or shared_context for model in models}, owned_by
-    )
+    contexts = {storable(str(model["id"])): count(model.get("max_model_len")) or shared_context for model in models}
+    return Listing(contexts, owned_by)
 
 
 def _llamacpp_context(properties: Any) -> int | None:

@@ -16,6 +16,7 @@ from tracekit.trace.content import cut
 from tracekit.trace.read import Trace
 from tracekit.trace.render import Block, TraceMessage
 from tracekit.trace.schema import NOT_REPLAYED
+from tracekit.trace.validate import check_chains
 from tracekit.units import SECOND
 from tracekit.wire.api import text_of
 from tracekit.wire.apis import APIS
@@ -67,7 +68,9 @@ class Survey:
         self.output_tokens_per_s = sum(kind.output_tokens for kind in self.kinds) / max(planned_s, 1)
         if len(trace) <= _CHECKED_WHOLE_ROWS or any(kind.with_text for kind in self.kinds):
             for rows in trace.batches(generate=False):
-                carried(rows.filter(_IS_REPLAYED), api, trace.name)
+                carried(rows, api, trace.name)
+        if len(trace) <= _CHECKED_WHOLE_ROWS:
+            check_chains(trace.columns("id", "base", "keep", "added", "input_tokens"), trace.families, trace.name)
 
     def sent(self, *columns: str) -> pl.LazyFrame:
         """Some columns of the rows that are planned within the duration."""

@@ -97,10 +97,13 @@ def _headers(options: ReplayOptions) -> dict[str, str]:
 def _extra_body(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
     try:
         body = orjson.loads(given if isinstance(given, str) else orjson.dumps(dict(given or {})))
+        orjson.dumps(body)  # which takes less depth than it reads
     except (ValueError, TypeError):
         body = None
     if not isinstance(body, dict):
-        raise InputError("""--extra-body is not a JSON object. Write it like '{"temperature": 0}'.""")
+        raise InputError(
+            """--extra-body is not a JSON object, or nests too deep. Write it like '{"temperature": 0}'."""
+        )
     return body
 
 

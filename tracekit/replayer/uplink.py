@@ -36,7 +36,9 @@ class Uplink:
     def wait(self) -> None:
         """Before the loop runs: send all that is posted, and wait for more from the driver."""
         self.channel.send_all()
-        select.select([self.channel.socket], (), ())
+        readable = select.poll()  # which takes any descriptor, as select does not
+        readable.register(self.channel.socket, READ)
+        readable.poll()
         self.on_ready(READ)
 
     def on_ready(self, events: int) -> None:

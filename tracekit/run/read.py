@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, require_utf8
 from tracekit.outputs import StrPath
 from tracekit.run.schema import FORMAT_VERSION, TABLES, RunInfo
 
@@ -26,6 +26,7 @@ class _Version(msgspec.Struct):
 
 def open_run(folder: StrPath) -> Run:
     path = Path(folder)
+    require_utf8(path, f"The name {path}")
     try:
         text = (path / "run.json").read_bytes()
         version = msgspec.json.decode(text, type=_Version).format_version

@@ -19,7 +19,7 @@ _MERGED_GROUP_BYTES = 32 << 20
 _RESERVE, _RESERVE_BYTES = ".reserve", 32 << 10  # room on a full disk to say that it was full
 _TABLE = "|".join(TABLES)
 _OWN_FILE = re.compile(
-    rf"\.reserve|\.?run\.json(\.partial)?|\.?({_TABLE})(\.old|\.new)?(/\.?part-\d+\.parquet(\.partial)?)?"
+    rf"\.+reserve(\.partial)?|\.?run\.json(\.partial)?|\.?({_TABLE})(\.old|\.new)?(/\.?part-\d+\.parquet(\.partial)?)?"
 )
 
 
@@ -44,11 +44,16 @@ class RunWriter:
         self.folder = folder
         self._numbers = itertools.count()
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        self.write_info(info)
-        (folder / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
-        for table, schema in TABLES.items():
-            (folder / table).mkdir()
-            self.write_table(table, schema.empty_table())
+        try:
+            self.write_info(info)
+            with whole_file(folder / _RESERVE) as partial:
+                partial.write_bytes(os.urandom(_RESERVE_BYTES))
+            for table, schema in TABLES.items():
+                (folder / table).mkdir()
+                self.write_table(table, schema.empty_table())
+        except BaseException:
+            shutil.rmtree(folder)  # or what is left would stand in the way of the next try
+            raise
 
     def write_info(self, info: RunInfo) -> None:
         with whole_file(self.folder / "run.json") as partial:

@@ -236,7 +236,7 @@ def _counts(exchange: Exchange, estimate: float, reply: Gist) -> dict[str, Any]:
     return {
         "input_tokens": min(max(math.ceil(estimate), 1), MAX_TOKENS) if prompt is None else prompt,
         "output_tokens": min(math.ceil(reply.tokens), MAX_TOKENS) if guesses_output else output,
-        "cached_tokens": cached,
+        "cached_tokens": None if prompt is None else cached,  # over an estimate, it would give a wrong hit ratio
         "tokens_source": "estimate" if guesses_output or prompt is None else exchange.tokens_source,
     }
 

@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, require_utf8
 from tracekit.limits import MAX_TIME_NS
 from tracekit.outputs import StrPath
 from tracekit.trace.content import added_column
@@ -126,6 +126,7 @@ class Trace:
         if path.is_dir():
             raise InputError(f'{self.name} is a folder, not a trace. Read a run with "tracekit report".')
         path.stat()
+        require_utf8(path, f"The name {path}")
         stored = pq.read_metadata(path).metadata or {}
         metadata = msgspec.json.decode(stored.get(METADATA_KEY, b"{}"), type=_Metadata)
         if metadata.format_version > FORMAT_VERSION:

@@ -6,6 +6,7 @@ import polars as pl
 
 from tracekit.errors import InputError
 from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.trace.graph import Positions
 from tracekit.trace.schema import COLUMNS, STATUSES
 from tracekit.wire.apis import APIS
 from tracekit.wire.jsonio import loads
@@ -107,6 +108,28 @@ def check_content(rows: pl.DataFrame, name: str) -> None:
         for request, text in frame.select("id", column).drop_nulls().unique(column, maintain_order=True).iter_rows():
             if not _is_json(text, kind):
                 raise InputError(f"{name}: request {request} has {column} that is not valid JSON, or nests too deep.")
+
+
+def check_chains(rows: pl.LazyFrame, families: Positions, name: str) -> None:
+    """Checks that no prompt adds up past the limit with what it keeps of its bases."""
+    if not rows.select(pl.col("base").count()).collect().item():
+        return
+    of_message = pl.element().struct["blocks"].list.eval(pl.element().struct["tokens"]).list.sum().fill_null(0)
+    sizes = pl.col("added").list.eval(of_message).fill_null(pl.concat_list(pl.col("input_tokens").fill_null(0)))
+    sized = rows.select("id", pl.when(pl.col("added").is_not_null()).then("base"), "keep", sizes=sizes)
+    suspects = sized.collect(engine="streaming").filter(
+        pl.col("sizes").list.sum().sum().over(pl.lit(pl.Series(families))) > MAX_TOKENS
+    )
+    ends: dict[int, Any] = {}  # of each prompt: its tokens, its messages, and the same for one message fewer
+    for request, base, keep, added in suspects.iter_rows():
+        end = ends.get(base, (0, 0, None))
+        while keep is not None and end[1] > keep:
+            end = end[2]
+        for tokens in added:
+            end = (end[0] + tokens, end[1] + 1, end)
+        if end[0] > MAX_TOKENS:
+            raise InputError(f"{name}: request {request} is over {MAX_TOKENS:,} tokens with what it keeps of {base}.")
+        ends[request] = end
 
 
 def _is_json(text: str, kind: type[Any]) -> bool:

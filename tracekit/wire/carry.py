@@ -30,8 +30,9 @@ def carry_options(options: Json, tools: object, source: Api, target: Api) -> Jso
     return moved
 
 
-def carry_message(message: Any, source: Api, target: Api, *, is_first: bool) -> Any:
-    role = _ROLES.get(source.role(message))
+def carry_message(message: Any, source: Api, target: Api, *, is_first: bool, is_reply: bool = False) -> Any:
+    """`is_reply` is for the pieces of a plain prompt, which name no role."""
+    role = "assistant" if is_reply and isinstance(message, str) else _ROLES.get(source.role(message))
     if role is None or (role == "system" and not is_first and target.name == "messages"):
         raise CannotCarryError(f"its {source.role(message)} message")
     if not isinstance(message, str):

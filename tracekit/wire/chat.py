@@ -35,8 +35,8 @@ class ChatReply(Reply):
         if usage := frame.get("usage") or ("x_groq" in frame and frame["x_groq"].get("usage")):
             self._read_usage(usage)
             output = ("usage", "") if output is NOTHING else output
-        if "timings" in frame and self.cached_tokens is None:  # llama.cpp, before it put this in the usage
-            self.cached_tokens = count((frame["timings"] or {}).get("cache_n"))
+        if "timings" in frame:
+            self._read_timings(frame["timings"] or {})
         return output
 
     def read_whole(self, body: Json) -> None:
@@ -90,6 +90,14 @@ class ChatReply(Reply):
             prompt.get("cached_tokens", usage.get("prompt_cache_hit_tokens")),
             output.get("reasoning_tokens", usage.get("reasoning_tokens")),
         )
+
+    def _read_timings(self, timings: Json) -> None:
+        """llama.cpp's own counts, which come unasked. They fill in what the usage has not said."""
+        cached, computed = count(timings.get("cache_n")), count(timings.get("prompt_n"))
+        if self.cached_tokens is None:
+            self.cached_tokens = cached
+        if self.finished and self.choices == 1 and self.input_tokens is None and cached is not None and computed:
+            self.set_usage(cached + computed, timings.get("predicted_n"))
 
     @property
     def finished(self) -> bool:

@@ -27,7 +27,22 @@ def dumps(value: object) -> bytes:
         try:
             return json.dumps(value, separators=(",", ":")).encode()
         except RecursionError:
-            raise ValueError("JSON is nested too deeply") from None
+            return _dumps_without_recursion(value)
+
+
+def _dumps_without_recursion(value: object) -> bytes:
+    """Both libraries write less depth than orjson reads, and all that was read must go out again."""
+    pieces, left = [], [value]
+    while left:
+        item = left.pop()
+        if isinstance(item, dict):
+            inside = [piece for key, inner in item.items() for piece in (b",", key, b":", inner)]
+            left += b"}", *inside[:0:-1], b"{"
+        elif isinstance(item, list):
+            left += b"]", *[piece for inner in item for piece in (b",", inner)][:0:-1], b"["
+        else:
+            pieces.append(item if isinstance(item, bytes) else dumps(item))
+    return b"".join(pieces)
 
 
 def storable(text: str) -> str:

@@ -197,7 +197,9 @@ class Reply:
     @property
     def hidden_tokens(self) -> int:
         """Reasoning that was counted in the usage and never sent."""
-        return 0 if self.reasoning else self.reasoning_tokens or 0
+        counted = self.reasoning_tokens or 0
+        # Some servers count reasoning beside the output, and then none of the output is hidden.
+        return 0 if self.reasoning or counted > (self.output_tokens or 0) else counted
 
     def first_chunk_tokens(self, output_tokens: int) -> int | None:
         if not self.output_chunks:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, require_utf8
 from tracekit.wire.api import Api
 from tracekit.wire.apis import api_at
 
@@ -47,6 +47,7 @@ class Url:
 
 def parse_url(text: str, option: str = "--url") -> Url:
     """Takes `host:8000`, a base URL with or without /v1, or a full endpoint. A path prefix is always kept."""
+    require_utf8(text, option)
     text = text.strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
