@@ -47,6 +47,13 @@ def test_each_change_has_an_interval_and_a_word(run, slow, word):
         assert change["word"] == word
 
 
+def test_the_verdict_names_the_figures_that_it_rests_on(run, tmp_path):
+    later_start = queues.write_run(tmp_path / "c", queues.requests(DUE, DUE + 0.115, DUE + 0.315))
+    baseline = run("a")
+    assert "B is worse than A in ttft_p50 and ttft_p90, within" in str(tracekit.compare(baseline, later_start))
+    assert "B is better than A in ttft, tpot, itl and e2e, within" in str(tracekit.compare(baseline, run("b", 0.5)))
+
+
 def test_a_tail_of_two_requests_gets_no_word(run):
     change = against(run("a"), run("b", 2))["figures"]["ttft_p99"]
     assert (change["change"], change["interval"], change["word"]) == (pytest.approx(1), None, "cannot tell")

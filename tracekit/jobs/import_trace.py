@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from tracekit.analysis.view import counted
 from tracekit.errors import InputError
 from tracekit.formats import timing
 from tracekit.formats.log import USUAL_NAMES
@@ -50,7 +51,7 @@ class Imported:
     def __str__(self) -> str:
         rate = f"{self.requests / self.duration_s:,.4g} requests/s" if self.duration_s else "no rate"
         output = "unknown" if self.output_tokens is None else f"{self.output_tokens:,}"
-        size = f"{_plural(self.requests, 'request')} in {_plural(self.sessions, 'session')}"
+        size = f"{counted(self.requests, 'request')} in {counted(self.sessions, 'session')}"
         lines = [
             f"Wrote {self.path} from {', '.join(self.formats)}: {size}",
             f"span {format_time(self.duration_s * SECOND)}, {rate}",
@@ -123,10 +124,6 @@ def import_trace(
         except InputError as error:
             raise InputError(f"{names} cannot be made a trace. In {error}") from None
     return _summary(rows, path, formats, counts, notes)
-
-
-def _plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _named_columns(column: Mapping[str, str] | Sequence[str]) -> dict[str, str]:

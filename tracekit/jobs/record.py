@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from tracekit.analysis.view import counted
 from tracekit.errors import InputError, TracekitError
 from tracekit.outputs import StrPath
 from tracekit.sockets import allow_open_files, listen, url_of
@@ -172,5 +173,4 @@ def _seal(recording: "Recording", journal: Path, path: Path, origin: dict[str, o
 
 def _size(rows: pl.DataFrame) -> str:
     span = format_time(rows.select(pl.max("arrival_ns")).item())
-    counts = {"request": rows.height, "session": rows["session"].n_unique()}
-    return " in ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()) + f" over {span}"
+    return f"{counted(rows.height, 'request')} in {counted(rows['session'].n_unique(), 'session')} over {span}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from tracekit.analysis.view import counted
 from tracekit.errors import InputError
 from tracekit.outputs import StrPath
 from tracekit.terminal import notice
@@ -71,10 +72,9 @@ def transform(
             rows = reshape.repeat(rows, repeat)
         write_trace(rows, path, {"command": "transform", "options": given, "sources": [t.origin for t in opened]})
     lead = f", {warm:,} of them a lead-in," if (warm := (~rows["measured"]).sum()) else ""
-    notice(
-        f"Wrote {path}: {rows.height:,} requests{lead} in {rows['session'].n_unique():,} sessions over"
-        f" {format_time(rows['arrival_ns'][-1])}, from {sum(map(len, opened)):,} requests."
-    )
+    size = f"{counted(rows.height, 'request')}{lead} in {counted(rows['session'].n_unique(), 'session')}"
+    span = format_time(rows["arrival_ns"][-1])
+    notice(f"Wrote {path}: {size} over {span}, from {counted(sum(map(len, opened)), 'request')}.")
     return path
 
 
