@@ -293,7 +293,7 @@ def test_workers_share_whole_sessions_and_the_concurrency(replay):
     sessions = run.requests.group_by("session").agg(
         pl.col("worker").unique(), start=pl.min("due_ns"), end=pl.max("end_ns")
     )
-    assert sorted(sessions["worker"].to_list()) == [[0]] * 6 + [[1]] * 6
+    assert sorted(sessions["worker"].to_list()) == [[0]] * 8 + [[1]] * 4, "in proportion to their two slots and one"
     assert max(sessions.filter(pl.col("start") <= at, pl.col("end") > at).height for at in sessions["start"]) == 3
     assert {call.id: call.body for call in one.calls} == {call.id: call.body for call in several.calls}
 

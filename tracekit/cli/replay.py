@@ -7,6 +7,7 @@ import typer
 
 from tracekit.cli.options import Force, Json, Slos
 from tracekit.cli.replay_options import with_replay_options
+from tracekit.errors import InputError
 from tracekit.terminal import notice
 
 _BODY_CHARS = 4000
@@ -36,7 +37,10 @@ def command(
 
     if dry_run:
         described = job.dry_run(trace, **options)
-        print(json_text.dumps(described) if json else _in_words(described))
+        try:
+            print(json_text.dumps(described) if json else _in_words(described))
+        except RecursionError:
+            raise InputError(f"{trace}: the first body nests too deep to print. It can still be replayed.") from None
         return
     late_status = 0
     try:

@@ -63,8 +63,10 @@ class Feed:
             if (batch := next(self._batches, None)) is None:
                 return Rows(0, last=True), b"", []
             lap, rows = batch
+            # By slot, or a worker with a larger share of the concurrency would run out of sessions first.
+            slot = (pl.col("family") + lap * self.lap.families) % (self._load.concurrency or len(self._dealt))
             for number, queue in enumerate(self._dealt):
-                share = rows.filter((pl.col("family") + lap * self.lap.families) % len(self._dealt) == number)
+                share = rows.filter(slot % len(self._dealt) == number)
                 queue += [(lap, share)] if share.height else []
         lap, rows = dealt.popleft()
         fitting = (rows["line"].head(_ROWS_PER_MESSAGE).str.len_bytes().cum_sum() <= _BYTES_PER_MESSAGE).sum()
