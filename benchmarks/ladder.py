@@ -118,7 +118,7 @@ def plot(rows, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rates", nargs="*", type=int, default=[2000, 10_000, 20_000, 30_000, 60_000, 100_000, 150_000])
+    parser.add_argument("rates", nargs="*", type=int, default=[2000, 10_000, 20_000, 30_000, 60_000, 80_000, 100_000])
     parser.add_argument("--aiperf")
     parser.add_argument("--inference-perf")
     parser.add_argument("--plot", help="needs matplotlib")

@@ -38,8 +38,8 @@ def bursts():
 
 # Each is the trace, the witness's options and the replay's.
 SHAPES = {
-    **{f"{rate}k": (chunks_per_second(rate * 1000), {}, []) for rate in (60, 100, 120, 140)},
-    "late-ending": (chunks_per_second(100_000), {"end_ms": 5}, []),
+    **{f"{rate}k": (chunks_per_second(rate * 1000), {}, []) for rate in (60, 80, 90, 100, 120)},
+    "late-ending": (chunks_per_second(80_000), {"end_ms": 5}, []),
     "short-5000/s": (poisson(5000, 10, 50, 4), {"ttft_ms": 10, "itl_ms": 2}, []),
     "streams-10000": (poisson(1000, 20, 100, 50), {"itl_ms": 200}, []),
     "bursts-100k-tokens": (bursts(), {}, []),
@@ -47,14 +47,14 @@ SHAPES = {
     "sessions-160k": (chains(50, 40, 4000, 3900, 100), {"itl_ms": 1.5, "ttft_ms": 20}, []),
     "sessions-160k-tls": (chains(50, 40, 4000, 3900, 100), {"itl_ms": 1.5, "ttft_ms": 20, "pem": True}, []),
     "tls-30k": (chunks_per_second(30_000), {"pem": True}, []),
-    "tls-100k": (chunks_per_second(100_000), {"pem": True}, []),
+    "tls-60k": (chunks_per_second(60_000), {"pem": True}, []),
     **{
-        api: (chunks_per_second(100_000), {}, ["--api", api])
+        api: (chunks_per_second(80_000), {}, ["--api", api])
         for api in ("completions", "responses", "messages", "generate")
     },
     "2-workers": (chunks_per_second(60_000), {}, ["--workers", 2]),
     "idle": (poisson(0.2, 10, 50, 2), {}, []),
-    "past-the-limit": (poisson(30_000, 3, 50, 4), {"ttft_ms": 10, "itl_ms": 2}, []),
+    "past-the-limit": (poisson(15_000, 2, 50, 4), {"ttft_ms": 10, "itl_ms": 2}, []),
 }
 
 

@@ -41,7 +41,7 @@ if __name__ == "__main__":
             results.append(measure("Mooncake", folder, "--speed", "100x"))
         for name, columns in (("10M rows", PLAIN), ("10M rows in sessions", PLAIN | CHAINED | NAMED)):
             pl.select(**columns).write_parquet(folder / "trace.parquet")
-            results += [measure(name, folder, "--duration", duration) for duration in ("10s", "100s")]
+            results += [measure(name, folder, "--duration", duration) for duration in ("10s", "60s")]
     show(results)
     began = time.perf_counter()
     for _ in range(10):

@@ -34,7 +34,7 @@ def ratio_by_characters(exchanges):
         neighbours = sorted([*texts[:n], text])
         at = neighbours.index(text)
         near = neighbours[max(at - 1, 0) : at] + neighbours[at + 1 : at + 2]
-        hits += max((len(os.path.commonprefix([text, other])) for other in near), default=0)  # noqa: RUF071
+        hits += max((len(os.path.commonprefix([text, other])) for other in near), default=0)
     return hits / sum(map(len, texts))
 
 

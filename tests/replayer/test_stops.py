@@ -50,7 +50,7 @@ def replaying(folder, arrivals, *options, limits=()):
     command = [
         sys.executable,
         "-c",
-        f"import resource, tracekit.cli; {limit} tracekit.cli.main()",
+        f"import resource, tracekit.__main__ as cli; {limit} cli.main()",
         "replay",
         "t.parquet",
         "-o",

@@ -1,8 +1,5 @@
 """The command line. Each command is a thin shell over a function of `tracekit`, imported only when it runs."""
 
-import os
-import signal
-import sys
 from importlib import import_module
 from typing import Annotated
 
@@ -10,8 +7,6 @@ import typer
 
 from tracekit import __version__
 from tracekit.cli.help import Command, Group
-from tracekit.errors import TracekitError
-from tracekit.terminal import notice
 
 _COMMANDS = {
     "Make a trace": ["record", "import_", "transform", "anonymize", "inspect", "export"],
@@ -46,15 +41,3 @@ def _options(
     ] = False,
 ) -> None:
     """Record LLM traffic, replay it with its timing, and find out what a server will do under it."""
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app(prog_name="tracekit")
-    except TracekitError as error:
-        notice(f"error: {error}")
-        sys.exit(error.exit_status)
-    except OSError as error:
-        notice(f"error: {error.filename or 'system'}: {os.strerror(error.errno) if error.errno else error}.")
-        sys.exit(1)
