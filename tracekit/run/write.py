@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from tracekit.outputs import whole_file
 from tracekit.run.schema import TABLES, RunInfo
 
-_MERGED_GROUP_ROWS = 128 * 1024
-_MERGED_GROUP_BYTES = 32 << 20
+_MERGED_GROUP_ROWS = 64 * 1024
+_MERGED_GROUP_BYTES = 16 << 20
 _RESERVE, _RESERVE_BYTES = ".reserve", 32 << 10  # room on a full disk to say that it was full
 _TABLE = "|".join(TABLES)
 _OWN_FILE = re.compile(
@@ -85,6 +85,7 @@ class RunWriter:
             parts.rename(old)
             merged.rename(parts)
             shutil.rmtree(old)
+        pa.default_memory_pool().release_unused()  # the report comes next, and allocates elsewhere
 
 
 def _concatenate(parts: list[Path], output: Path, schema: pa.Schema) -> None:
