@@ -1,6 +1,6 @@
 """tracekit and its peers on one ladder of loads, against the witness server, in one run.
 
-python benchmarks/ladder.py [--aiperf PATH] [--inference-perf PATH] [--plot FILE.svg] [CHUNKS_PER_S...]
+python benchmarks/ladder.py [--aiperf PATH] [--inference-perf PATH] [--plot FILE.png] [CHUNKS_PER_S...]
 
 Give each peer an environment of its own. The load is 10 s of Poisson arrivals, 500 tokens in and 200 one-token chunks
 out, with a TTFT of 50 ms and 10 ms between chunks. Lateness is the server's arrival time less the schedule, with the
