@@ -124,10 +124,11 @@ class Reply:
         is_counted = self._first_chunk_tokens is not None
         if not (all(texts) and self.output_chunks and self.choices == 1 and len(totals) == is_counted * len(texts)):
             return None
-        (self.text if kind == "text" else self.reasoning).extend(texts)
+        joined = "".join(texts)  # a string for each token would take ten times the memory
+        (self.text if kind == "text" else self.reasoning).append(joined)
         self.frames += len(texts)
         self.output_chunks += len(texts)
-        self.output_chars += sum(map(len, texts))
+        self.output_chars += len(joined)
         if not totals:
             return kind, texts, [None] * len(texts), payloads
         tokens = [step if step > 0 else None for step in map(sub, totals, [self._tokens_so_far, *totals])]
