@@ -1,7 +1,6 @@
 """The reverse proxy. It parses no body, so that recording cannot slow or break the traffic."""
 
 import asyncio
-import base64
 import itertools
 import logging
 import os
@@ -24,7 +23,7 @@ from tracekit.trace.capture import Capture
 from tracekit.units import MS
 from tracekit.wire.apis import api_at
 from tracekit.wire.jsonio import storable
-from tracekit.wire.urls import Url
+from tracekit.wire.urls import Url, basic_credentials
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "te"}
 _HOP_BY_HOP |= {"trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -94,7 +93,7 @@ class Proxy:
     async def _relay(self, request: web.Request, capture: Capture | None) -> web.StreamResponse:
         url, headers, usage = self._target(request), _end_to_end(request.headers), None
         if self._upstream.userinfo:
-            headers.setdefault("Authorization", f"Basic {base64.b64encode(self._upstream.userinfo.encode()).decode()}")
+            headers.setdefault("Authorization", basic_credentials(self._upstream.userinfo))
         may_ask = self._add_usage and capture and capture.api in ("chat", "completions")
         body: bytes | AsyncIterator[bytes] | None = None
         try:

@@ -11,7 +11,8 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from tracekit.replayer.plan import Endpoint
-from tracekit.replayer.transport import basic_credentials, tls_context
+from tracekit.replayer.transport import tls_context
+from tracekit.wire.urls import basic_credentials
 
 _SERIES = {
     "waiting": (

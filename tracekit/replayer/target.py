@@ -15,9 +15,9 @@ import orjson
 from tracekit.errors import InputError, TracekitError
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Endpoint
-from tracekit.replayer.transport import basic_credentials, tls_context
+from tracekit.replayer.transport import tls_context
 from tracekit.wire.profiles import PROFILES, Profile, recognise
-from tracekit.wire.urls import Url, parse_url
+from tracekit.wire.urls import Url, basic_credentials, parse_url
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)

@@ -6,11 +6,11 @@ import socket
 import ssl
 import struct
 import sys
-from base64 import b64encode
 from collections.abc import Generator
 from functools import cache
 
 from tracekit.replayer.plan import Endpoint
+from tracekit.wire.urls import basic_credentials
 
 LINUX = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
@@ -41,10 +41,6 @@ def fault_of(error: OSError, otherwise: str) -> tuple[str, str]:
     if isinstance(error, ProxyError):
         return "proxy", str(error)
     return _CLIENT_FAULTS.get(error.errno or 0, otherwise), error.strerror or str(error)
-
-
-def basic_credentials(userinfo: str) -> str:
-    return f"Basic {b64encode((userinfo if ':' in userinfo else f'{userinfo}:').encode()).decode()}"
 
 
 @cache

@@ -1,6 +1,7 @@
 """A server's address as people give it, and the routes under it."""
 
 import re
+from base64 import b64encode
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
@@ -43,6 +44,10 @@ class Url:
     def __repr__(self) -> str:
         """Without the password and the query, either of which can hold a key."""
         return self.origin + self.base
+
+
+def basic_credentials(userinfo: str) -> str:
+    return f"Basic {b64encode((userinfo if ':' in userinfo else f'{userinfo}:').encode()).decode()}"
 
 
 def parse_url(text: str, option: str = "--url") -> Url:
