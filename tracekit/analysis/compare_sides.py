@@ -13,8 +13,8 @@ from tracekit.errors import InputError
 from tracekit.outputs import StrPath
 from tracekit.run.read import open_run
 from tracekit.run.schema import CHUNKS, REQUESTS
+from tracekit.trace.content import IS_REPLAYED
 from tracekit.trace.read import Trace
-from tracekit.trace.schema import NOT_REPLAYED
 
 WHOLE_ENDINGS = ("complete", "duration")
 
@@ -82,7 +82,7 @@ def _recorded(path: Path) -> Observed:
         raise InputError(
             f'{path} holds no recorded latencies. Give a run, or a trace from "tracekit record --upstream".'
         )
-    rows = rows.filter(~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)).select(
+    rows = rows.filter(IS_REPLAYED).select(
         *kept,
         *(arrival.alias(name) for name in ("planned_ns", "due_ns", "released_ns", "sent_ns")),
         *((arrival + pl.col("duration_ns")).alias(name) for name in ("last_token_ns", "end_ns")),

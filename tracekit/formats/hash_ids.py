@@ -4,10 +4,9 @@ import numpy as np
 import polars as pl
 
 from tracekit.formats.source import Source
-from tracekit.trace.content import added_column
+from tracekit.trace.content import IS_REPLAYED, added_column
 from tracekit.trace.graph import first_alike
 from tracekit.trace.ids import Ints, key_of, mix
-from tracekit.trace.schema import NOT_REPLAYED
 
 
 def with_blocks(source: Source, rows: pl.DataFrame, block_size: int, shared_scope: str | None = None) -> pl.DataFrame:
@@ -57,7 +56,7 @@ def _block_size(source: Source, at: pl.Series, prompts: Ints, listed: Ints, usua
 
 def _turns(rows: pl.DataFrame, row: Ints, starts: Ints, ids: Ints, tokens: Ints) -> list[pl.Series]:
     """A session's prompts form a tree. Each row adds its new blocks, cut into messages where later rows branch off."""
-    alone = pl.col("session").is_null() | pl.col("status").is_in(NOT_REPLAYED).fill_null(False)
+    alone = pl.col("session").is_null() | ~IS_REPLAYED
     tree = rows.select(pl.when(alone).then(-1 - pl.int_range(pl.len())).otherwise(pl.col("session").rank("dense")))
     first = first_alike(mix(mix(ids, tokens), tree.to_series().to_numpy()[row]).view(np.uint64))
     is_new = first == np.arange(len(row))

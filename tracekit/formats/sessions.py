@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from tracekit.formats.source import Source
+from tracekit.trace.content import IS_REPLAYED
 from tracekit.trace.graph import Edges, first_connected
-from tracekit.trace.schema import NOT_REPLAYED
 
 _END = (pl.col("arrival_ns") + pl.col("duration_ns")).alias("end_ns")
 
@@ -46,7 +46,7 @@ def _named(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
 def _in_turn(rows: pl.DataFrame) -> pl.DataFrame:
     """A request waits for the last one of its session to have ended, so requests that overlapped still do."""
     rows = rows.select("id", "session", "arrival_ns", "duration_ns", "status").drop_nulls("session")
-    return _last_ended(rows, rows.filter(~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)))
+    return _last_ended(rows, rows.filter(IS_REPLAYED))
 
 
 def _sub_agents(rows: pl.DataFrame) -> pl.DataFrame:

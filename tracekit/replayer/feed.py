@@ -13,6 +13,7 @@ from tracekit.replayer.channel import Rows
 from tracekit.replayer.plan import Lap, Load, Row
 from tracekit.trace.blocks import Blocker
 from tracekit.trace.cache import IdealCache
+from tracekit.trace.content import IS_REPLAYED
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
 from tracekit.wire.apis import APIS
@@ -86,7 +87,7 @@ class Feed:
     def _lines(self) -> Iterator[pl.DataFrame]:
         """Rows as JSON, in the order that the schedule needs."""
         by_family = self._load.closed or bool(self._load.concurrency)
-        logged_id = pl.when(~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)).then("id")
+        logged_id = pl.when(IS_REPLAYED).then("id")
         held, read, whole_below = pl.DataFrame(), 0, 0
         for rows in self._rows():
             read += rows.height

@@ -12,10 +12,9 @@ from tracekit.errors import InputError
 from tracekit.replayer.feed import carried
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Row
-from tracekit.trace.content import cut
+from tracekit.trace.content import IS_REPLAYED, cut
 from tracekit.trace.read import Trace
 from tracekit.trace.render import Block, TraceMessage
-from tracekit.trace.schema import NOT_REPLAYED
 from tracekit.trace.validate import check_chains
 from tracekit.units import SECOND
 from tracekit.wire.api import text_of
@@ -25,7 +24,6 @@ from tracekit.wire.jsonio import dumps, loads
 _CHECKED_WHOLE_ROWS = 200_000  # a longer trace without text has its messages checked as they are read
 _JOINED_WITHIN_NS = 600 * SECOND  # a session that was silent for longer is unlikely to have been in the cache
 _JOINED_WITHIN_ROWS = 50_000
-_IS_REPLAYED = ~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)
 
 
 @dataclass(frozen=True)
@@ -75,11 +73,11 @@ class Survey:
     def sent(self, *columns: str) -> pl.LazyFrame:
         """Some columns of the rows that are planned within the duration."""
         rows = self.trace.columns(*{*columns, "arrival_ns", "status"})
-        return rows.filter(_IS_REPLAYED, pl.col("arrival_ns") < self._until_ns).select(columns)
+        return rows.filter(IS_REPLAYED, pl.col("arrival_ns") < self._until_ns).select(columns)
 
     def first_row(self) -> Row:
-        rows = next(rows for rows in self.trace.batches() if rows.select(_IS_REPLAYED.any()).item())
-        first = cut(rows, pl.col("id") == rows.filter(_IS_REPLAYED)["id"][0])
+        rows = next(rows for rows in self.trace.batches() if rows.select(IS_REPLAYED.any()).item())
+        first = cut(rows, pl.col("id") == rows.filter(IS_REPLAYED)["id"][0])
         return _as_row(carried(first, self._api, self.trace.name).row(0, named=True))
 
     def joined_histories(self) -> Iterator[Row]:
@@ -94,7 +92,7 @@ class Survey:
             openers = rows.with_columns(family=opens.cum_sum().cast(pl.Int64) - 1 + begun).filter(opens)
             read, begun = read + rows.height, begun + openers.height
             joined = openers.filter(
-                _IS_REPLAYED,
+                IS_REPLAYED,
                 pl.col("arrival_ns") < min(self._until_ns, _JOINED_WITHIN_NS),
                 pl.col("cached_tokens").ne_missing(0),  # production's own cache was cold for it
                 pl.col("added").list.eval(pl.element().struct["role"] == "assistant").list.any(),

@@ -4,9 +4,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracekit.trace.content import blocks_of
+from tracekit.trace.content import IS_REPLAYED, blocks_of
 from tracekit.trace.ids import Ints
-from tracekit.trace.schema import NOT_REPLAYED
 
 
 class IdealCache:
@@ -18,7 +17,7 @@ class IdealCache:
 
     def hit_tokens(self, rows: pl.DataFrame) -> pl.Series:
         """Takes the next rows, without text. Null for a row that is not replayed or whose length is unknown."""
-        replayed = ~rows["status"].is_in(NOT_REPLAYED).fill_null(False)
+        replayed = rows.select(IS_REPLAYED).to_series()
         blocks = blocks_of(rows).filter(pl.lit(replayed).gather("row"))
         ids, tokens, row = (blocks[name].to_numpy() for name in ("block", "tokens", "row"))
         is_new = self._insert(ids)

@@ -8,9 +8,10 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from tracekit.trace.schema import BLOCK, MESSAGE
+from tracekit.trace.schema import BLOCK, MESSAGE, NOT_REPLAYED
 
 Row = Mapping[str, Any]
+IS_REPLAYED = ~pl.col("status").is_in(NOT_REPLAYED).fill_null(False)
 
 
 def added_column(
