@@ -21,6 +21,7 @@ from rig import TRACEKIT, poisson, run_measured, show, witness
 from tracekit.run.read import open_run
 from tracekit.trace.journal import JournalWriter, start_journal
 from tracekit.trace.link import Exchange, Linker
+from tracekit.trace.scratch import Scratch
 
 SEAL = """import sys, pathlib
 from tracekit.trace.journal import read_journal
@@ -82,7 +83,7 @@ def added_ttft(options: argparse.Namespace) -> list[dict]:
 def sealing(requests: int) -> dict:
     """Conversations of five turns, each with a new question of 200 characters and a reply of 400."""
     with tempfile.TemporaryDirectory() as scratch:
-        path, linker, linked = Path(scratch, "journal"), Linker(), []
+        path, linker, linked = Path(scratch, "journal"), Linker(Scratch()), []
         messages = [{"role": "system", "content": "Be brief. " * 100}]
         for turn in range(5):
             messages = [*messages, {"role": "user", "content": "@" * 200}]

@@ -4,11 +4,12 @@ from tests.recorder.population import Population
 from tracekit.errors import InputError
 from tracekit.trace.journal import JournalWriter, is_journal, read_journal, start_journal
 from tracekit.trace.link import Linker, link_exchanges
+from tracekit.trace.scratch import Scratch
 
 
 @pytest.fixture
 def written(tmp_path):
-    people, path, linker = Population(0), tmp_path / "t.journal", Linker()
+    people, path, linker = Population(0), tmp_path / "t.journal", Linker(Scratch())
     for person in range(5):
         people.chat(person, [None, 3])
         people.agent(-person)

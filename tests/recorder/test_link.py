@@ -9,6 +9,7 @@ from tracekit.trace.blocks import Blocker
 from tracekit.trace.content import conversation
 from tracekit.trace.link import Exchange, Linker, link_exchanges
 from tracekit.trace.read import read_trace
+from tracekit.trace.scratch import Scratch
 from tracekit.trace.write import write_trace
 
 LONG = "Mix the flour with two eggs, rest the dough for an hour, and roll it out thinly."
@@ -238,16 +239,19 @@ def test_missing_counts_are_estimated_from_the_parents_and_marked():
     ]
 
 
-def test_memory_follows_the_live_conversations():
-    forgotten = []
-    linker = Linker(horizon_ns=10 * SECOND, on_forget=forgotten.append)
-    for n in range(100):
-        linker.add(at(n, [user(str(n))], bot("x")), n)
-    assert forgotten == list(range(88))
-    linker = Linker(most_bytes=20_000, on_forget=forgotten.append)
-    for n in range(100):
-        linker.add(at(n, [user(str(n))], bot("x")), n)
-    assert len(forgotten) > 88 + 80
+@pytest.mark.parametrize("start", ["", "x" * 250, "x" * 251, "x" * 252, "x" * 1000])
+def test_a_completion_is_found_at_any_length_among_others_that_begin_alike(start):
+    firsts = [(f"{start}Q: {'a' * n}:", f" answer {n}") for n in range(3)]
+    texts = [*firsts, *((f"{prompt}{reply} and?", " no") for prompt, reply in reversed(firsts))]
+    trace = link(*(at(2 * n, [], reply, api="completions", body={"prompt": p}) for n, (p, reply) in enumerate(texts)))
+    assert trace["parents"].to_list() == [[], [], [], [2], [1], [0]]
+
+
+def test_a_crowd_with_one_opening_is_continued_one_by_one():
+    opening, crowd = [user("hi"), bot("Hello")], 600
+    later = (at(crowd + n, [*opening, user(str(n))]) for n in range(crowd))
+    trace = link(*(at(n, opening[:1], opening[1]) for n in range(crowd)), *later)
+    assert sorted(trace["parents"][crowd:].list.first()) == list(range(crowd))
 
 
 def test_a_long_conversation_takes_about_the_room_of_its_last_prompt(tmp_path):
@@ -267,7 +271,7 @@ def test_a_thousand_interleaved_sessions(windows, least):
     for person in range(1000):
         people.chat(person, windows) if person % 10 else people.agent(person)
     numbered = enumerate(sorted((call.exchange for call in people.calls), key=lambda each: each.start_ns))
-    linker, as_they_end = Linker(), sorted(numbered, key=lambda pair: pair[1].end_ns)
+    linker, as_they_end = Linker(Scratch()), sorted(numbered, key=lambda pair: pair[1].end_ns)
     found, wrong, mixed = score(people.calls, assemble(frame_of(linker.add(each, n) for n, each in as_they_end)))
     assert found["turn"] >= least
     assert (found["fan-out"], found["join"], wrong, mixed) == (1, 1, 0, 0)
@@ -285,9 +289,9 @@ def test_tau_bench_conversations(shared, window):
     assert score(people.calls, link_exchanges(call.exchange for call in people.calls)) == ({"turn": 1}, 0, 0)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_traffic_makes_a_valid_trace_that_stores_what_was_sent(seed):
-    pick, sent, linker, rows = random.Random(seed), [], Linker(most_bytes=(20_000, 1 << 30)[seed % 2]), []
+def any_traffic(seed):
+    """Exchanges with their numbers, in the order in which they end."""
+    pick, sent = random.Random(seed), []
     replies = [bot("ok"), bot(LONG), bot(""), calling("{}"), calling(json.dumps({"task": TASK}), "c")]
     for n in range(150):
         past = pick.choice(sent) if sent and pick.random() < 0.8 else at(0, [])
@@ -301,9 +305,13 @@ def test_any_traffic_makes_a_valid_trace_that_stores_what_was_sent(seed):
             **{name: pick.choice([None, None, None, "x", "y"]) for name in ("session", "agent", "trace")},
         }
         sent.append(at(n, [], pick.choice([None, *replies]), **more))
-    for n in sorted(range(150), key=lambda n: sent[n].end_ns or sent[n].start_ns):
-        rows.append(linker.add(sent[n], n))
-    trace = read_trace(assemble(frame_of(rows)))
-    assert prompts(trace) == [each.body["messages"] for each in sent]
+    return sorted(enumerate(sent), key=lambda pair: pair[1].end_ns or pair[1].start_ns)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_traffic_makes_a_valid_trace_that_stores_what_was_sent(seed):
+    linker, sent = Linker(Scratch()), any_traffic(seed)
+    trace = read_trace(assemble(frame_of(linker.add(each, n) for n, each in sent)))
+    assert prompts(trace) == [each.body["messages"] for _, each in sorted(sent)]
     assert set(trace["status"].gather(trace["base"].drop_nulls())) <= {"ok"}
     assert read_trace(Blocker(b"").convert(trace)).height == 150

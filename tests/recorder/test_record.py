@@ -20,6 +20,7 @@ from tracekit.recorder.scribe import Scribe, Settings
 from tracekit.trace.capture import Capture
 from tracekit.trace.journal import JournalWriter, read_journal, start_journal
 from tracekit.trace.read import read_trace
+from tracekit.trace.scratch import Scratch
 
 CHAT = "/v1/chat/completions"
 
@@ -136,8 +137,8 @@ def test_a_recording_of_nothing_ends_on_time_and_leaves_no_file(tmp_path, upstre
 @pytest.fixture
 def scribe(tmp_path):
     start_journal(path := tmp_path / "j", {})
-    with closing(JournalWriter(path)) as journal:
-        yield lambda **settings: (Scribe(Settings(str(path), **settings), journal), path)
+    with closing(JournalWriter(path)) as journal, closing(Scratch(20_000)) as scratch:
+        yield lambda **settings: (Scribe(Settings(str(path), **settings), journal, scratch), path)
 
 
 def turn(number, *texts):
@@ -167,6 +168,21 @@ def test_a_full_disk_loses_only_what_could_not_be_written(scribe):
     assert (writer.tally.recorded, writer.tally.lost) == (2, 1)
     assert "could not be written" in writer.tally.problem
     assert read_trace(read_journal(path)).select("id", pl.col("added").list.len()).rows() == [(0, 1), (2, 5)]
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_a_full_disk_under_the_index_is_told_and_loses_no_request(scribe, text):
+    writer, path = scribe(text=text)
+    for number in range(400):
+        if number == 100:  # which is how SQLite meets a full disk
+            writer._scratch.files[0].execute("PRAGMA max_page_count = 1")
+        writer.take(turn(number, f"I am {number}"))
+    for number, person in ((400, 0), (401, 350)):
+        writer.take(turn(number, f"I am {person}", "Hello", "more"))
+    assert "will go on as new sessions" in writer.tally.problem
+    last = read_trace(read_journal(path)).tail(2)
+    assert last.select("id", "parents", "base").rows()[0] == (400, [], None)
+    assert last.select("id", "parents").rows()[1] == (401, [350])
 
 
 @pytest.mark.parametrize("text", [True, False])

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 import uvloop
@@ -37,7 +38,13 @@ class Recording:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+                "OPENBLAS_NUM_THREADS": "1",
+                "PYTHONHASHSEED": "random",  # hashes of users' text go to the disk
+                "SQLITE_TMPDIR": str(Path(settings.journal).resolve().parent),  # /tmp may be memory
+            },
             process_group=0,  # it outlasts Ctrl-C, to write down what is left
         )
         assert self._scribe.stdin and self._scribe.stdout

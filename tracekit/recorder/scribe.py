@@ -21,11 +21,9 @@ from tracekit.trace.capture import Capture, to_exchange
 from tracekit.trace.ids import key_of
 from tracekit.trace.journal import JournalWriter
 from tracekit.trace.link import Linker
-from tracekit.units import SECOND
+from tracekit.trace.scratch import Scratch
 
-_REMEMBERED_BYTES = 100 << 20
-_REMEMBERED_NS = 3600 * SECOND
-_REMEMBERED_PIECES = 250_000
+_REMEMBERED_BYTES = 16 << 20  # in memory; older conversations go to the disk
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -52,15 +50,19 @@ def framed(message: Message) -> list[bytes]:
 
 
 class Scribe:
-    def __init__(self, settings: Settings, journal: JournalWriter) -> None:
-        self.tally, self._settings, self._journal = Tally(), settings, journal
+    def __init__(self, settings: Settings, journal: JournalWriter, scratch: Scratch) -> None:
+        self.tally, self._settings, self._journal, self._scratch = Tally(), settings, journal, scratch
         self._key = secrets.token_bytes(32)
-        self._blocker = Blocker(self._key, pieces=_REMEMBERED_PIECES)
-        self._linker = Linker(most_bytes=_REMEMBERED_BYTES, horizon_ns=_REMEMBERED_NS, on_forget=self._blocker.forget)
+        self._blocker = Blocker(self._key, scratch)
+        self._linker = Linker(scratch, can_be_base=lambda request: settings.text or self._blocker.knows(request))
 
     def take(self, capture: Capture) -> None:
         if self.tally.recorded == self._settings.max_requests:
             return
+        try:
+            self._scratch.settle()
+        except OSError as error:
+            self.tally.problem = f"Conversations that have paused will go on as new sessions: {error.strerror}."
         try:
             self._record(capture)
             return
@@ -69,7 +71,6 @@ class Scribe:
         except Exception as error:  # one odd request must not end the recording, and its text must not be shown
             reason = str(error) if type(error) is ValueError else f"it could not be read ({type(error).__name__})"
         self._linker.forget(capture.number)
-        self._blocker.forget(capture.number)
         self.tally.lost += 1
         self.tally.problem = f"A request passed through unrecorded: {reason}."
 
@@ -108,8 +109,8 @@ def main(settings: Settings) -> None:
         with suppress(OSError):  # so that waking up never takes the proxy's core from it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     command = 0
-    with closing(JournalWriter(Path(settings.journal))) as journal:
-        scribe = Scribe(settings, journal)
+    with closing(JournalWriter(Path(settings.journal))) as journal, closing(Scratch(_REMEMBERED_BYTES)) as scratch:
+        scribe = Scribe(settings, journal, scratch)
         _tell(scribe.tally)
         for capture, process in _messages(cast(BufferedReader, sys.stdin.buffer)):
             if capture:

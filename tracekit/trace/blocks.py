@@ -9,8 +9,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, chain, groupby, islice, pairwise
-from operator import xor
+from itertools import accumulate, chain, groupby, pairwise, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -19,6 +19,7 @@ import polars as pl
 
 from tracekit.trace.content import Row, added_column
 from tracekit.trace.messages import MEDIA_TOKENS, MESSAGE_TOKENS, ROLES, parts_of, plain_role, utf8
+from tracekit.trace.scratch import Scratch, Table
 from tracekit.wire.apis import APIS
 from tracekit.wire.completions import PromptApi
 from tracekit.wire.jsonio import dumps, loads
@@ -57,18 +58,29 @@ class _Prompt(NamedTuple):
     last: _Message
     tools: _Cut | None
     output_tokens: int | None
+    base: int | None
+    keep: int
+
+    @property
+    def added(self) -> list[_Message]:
+        return list(takewhile(lambda message: message.depth > self.keep, _back_from(self.last)))[::-1]
+
+
+class _Run(NamedTuple):
+    """Pieces that followed one another in a message, and the blocks that they became."""
+
+    sums: Sequence[int]
+    ids: Sequence[int]
+    tokens: Sequence[int]
 
 
 class Blocker:
-    """Takes a trace's rows in order. It knows again at least the latest `pieces` pieces of text."""
+    """Takes a trace's rows in order."""
 
-    def __init__(self, key: bytes, *, pieces: int = 2_000_000) -> None:
-        self._key = hashlib.sha256(key).digest()
-        self._prompts: dict[int, _Prompt] = {}
-        self._most_pieces = pieces
-        # By the id before a piece xor its checksum: the piece's id, shifted, and its length.
-        self._known: dict[int, int] = {}
-        self._older_known: dict[int, int] = {}
+    def __init__(self, key: bytes, scratch: Scratch | None = None) -> None:
+        self._key, scratch = hashlib.sha256(key).digest(), scratch or Scratch()
+        self._prompts = Table[_Prompt](scratch, _size, _split, _joined)
+        self._runs = Table[_Run](scratch, lambda run: 400 + 16 * len(run.sums))  # by the id before and the first sum
 
     def convert(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The next rows, which have all the columns, without text."""
@@ -108,9 +120,9 @@ class Blocker:
         content = {"base": row["base"] if keep else None, "keep": keep or None, "added": messages}
         return {**row, **content, **dict.fromkeys(_TEXT_COLUMNS)}
 
-    def forget(self, request: int) -> None:
-        """No later row has this one as its base."""
-        self._prompts.pop(request, None)
+    def knows(self, request: int) -> bool:
+        """Whether a row can have this one as its base."""
+        return self._prompts.get(request) is not None
 
     def keyed(self, numbers: Sequence[int], count: int = 1) -> Sequence[int]:
         """Ids that tell nothing of the numbers without the key."""
@@ -123,9 +135,7 @@ class Blocker:
         cuts = [_cut_json(sent["role"], sent["reply_to"], sent["json"], bare) for sent in row["added"] or ()]
         last, base = None, self._prompts.get(row["base"])
         if base:
-            last = base.last
-            while last and row["keep"] is not None and last.depth > row["keep"] + bool(base.tools):
-                last = last.previous
+            last = base.last if row["keep"] is None else _first(base.last, row["keep"] + bool(base.tools))
         same_tools = bool(base and base.tools == tools)
         if not same_tools:
             kept = [message.cut for message in _back_from(last)][::-1]
@@ -148,7 +158,7 @@ class Blocker:
             last = _Message(last, cut, array("q", ids[start:stop]), own, depth + 1, so_far + sum(own))
             added.append(last)
         assert last
-        self._prompts[row["id"]] = _Prompt(last, tools, row["output_tokens"])
+        self._prompts.put(row["id"], _Prompt(last, tools, row["output_tokens"], row["base"] if keep else None, keep))
         return keep, added
 
     def _blocks(
@@ -157,28 +167,27 @@ class Blocker:
         """Ids and lengths. New ids are a keyed hash of the id before them, their pieces and their lengths."""
         sums, weights = [*chain(*(cut.sums for cut in cuts))], [*chain(*(cut.weights for cut in cuts))]
         ids, tokens = [last.ids[-1] if last else 0], [last.tokens_so_far if last else 0]
-        if len(self._known) > self._most_pieces:
-            self._known, self._older_known = {}, self._known
-        for checksum in sums:
-            if (block := self._known.get(piece := ids[-1] ^ checksum)) is None:
-                if (block := self._older_known.get(piece)) is None:
-                    break
-                self._known[piece] = block
-            ids.append(block >> 32)
-            tokens.append(block & 0xFFFFFFFF)
-        known = len(ids) - 1
+        known = 0
+        while known < len(sums) and (run := self._runs.get(self.keyed([ids[-1], sums[known]])[0])):
+            same = sum(takewhile(bool, map(eq, run.sums, sums[known : known + len(run.sums)])))
+            ids += run.ids[:same]
+            tokens += run.tokens[:same]
+            known += same
         left = round(sum(weights[known:]) / _TOKEN_WEIGHT) if total is None else total - sum(tokens)
         forks = False
         while known and (left < min(len(sums) - known, len(cuts)) or (left and known == len(sums))):
             ids.pop()
             left, known, forks = left + tokens.pop(), known - 1, True
         lengths = self._shares(cuts, weights, known, left)
-        new = self.keyed([ids[-1], *sums[known:], *lengths], len(lengths))
-        if learn:
-            pieces = map(xor, [ids[-1], *new], sums[known:])
-            blocks = [id << 32 | length for id, length in zip(new, lengths, strict=True)]
-            self._known.update(islice(zip(pieces, blocks, strict=True), forks, None))  # a piece keeps its first length
-        return [*ids[1:], *new], [*tokens[1:], *lengths]
+        ids = [*ids, *self.keyed([ids[-1], *sums[known:], *lengths], len(lengths))]
+        tokens = [*tokens[1:], *lengths]
+        for start, stop in _spans(cuts) if learn else ():
+            if (start := max(start, known + forks)) < stop:  # a piece keeps its first length
+                run = _Run(
+                    array("I", sums[start:stop]), array("q", ids[start + 1 : stop + 1]), array("i", tokens[start:stop])
+                )
+                self._runs.put(self.keyed([ids[start], sums[start]])[0], run)
+        return ids[1:], tokens
 
     def _shares(self, cuts: list[_Cut], weights: list[int], known: int, left: int) -> list[int]:
         """The lengths of the pieces after the known ones. A reply is as long as the server said, if that can be."""
@@ -204,6 +213,26 @@ def _back_from(last: _Message | None) -> Iterator[_Message]:
     while last:
         yield last
         last = last.previous
+
+
+def _first(last: _Message | None, messages: int) -> _Message | None:
+    return next((message for message in _back_from(last) if message.depth <= messages), None)
+
+
+def _size(prompt: _Prompt) -> int:
+    return 200 + sum(600 + 18 * len(message.ids) for message in prompt.added)
+
+
+def _split(prompt: _Prompt) -> tuple[int | None, object]:
+    return prompt.base, ([message[1:] for message in prompt.added], *prompt[1:])
+
+
+def _joined(base: _Prompt | None, values: tuple[Any, ...]) -> _Prompt:
+    added, *rest, keep = values
+    last = _first(base.last, keep) if base else None
+    for message in added:
+        last = _Message(last, *message)
+    return _Prompt._make([last, *rest, keep])
 
 
 @lru_cache(maxsize=64)

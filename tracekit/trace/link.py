@@ -1,23 +1,25 @@
-"""Finds the conversations in a stream of exchanges, and makes a trace's rows of them. It has no I/O.
+"""Finds the conversations in a stream of exchanges, and makes a trace's rows of them.
 
 A row can say something new of earlier ones: `retries` names the attempt that it replaces, and `adopts` the
 requests that turn out to have been its sub-agents. `assemble` applies both.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from functools import reduce
 from typing import Any
 
 import polars as pl
 
-from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.limits import MAX_TOKENS
 from tracekit.trace.assemble import assemble, frame_of
 from tracekit.trace.exchange import Exchange
 from tracekit.trace.match import History, Match, continued, quoted, quotes_in
 from tracekit.trace.messages import NO_REPLY, CountTokens, Gist, tokens_by_length
-from tracekit.trace.prompts import PromptReader, ending_key, expanded, words_in
+from tracekit.trace.prompts import PromptReader, expanded, words_in
 from tracekit.trace.recall import Recall, Seen, Sent, key
+from tracekit.trace.scratch import Scratch
 from tracekit.wire.apis import APIS
 from tracekit.wire.completions import PromptApi
 from tracekit.wire.jsonio import dumps, storable
@@ -30,24 +32,28 @@ _ANSWERED = ("ok", "cancelled", None)
 
 def link_exchanges(exchanges: Iterable[Exchange], count_tokens: CountTokens = tokens_by_length) -> pl.DataFrame:
     """A trace from exchanges in any order. Ids are their places in order of start, and time begins at the first."""
-    linker = Linker(count_tokens=count_tokens)
-    ordered = sorted(exchanges, key=lambda exchange: exchange.start_ns)
-    return assemble(frame_of(linker.add(exchange, number) for number, exchange in enumerate(ordered)))
+
+    def rows() -> Iterator[dict[str, Any]]:
+        with closing(Scratch()) as scratch:
+            linker = Linker(scratch, count_tokens)
+            for number, exchange in enumerate(sorted(exchanges, key=lambda exchange: exchange.start_ns)):
+                yield linker.add(exchange, number)
+                scratch.settle()
+
+    return assemble(frame_of(rows()))
 
 
 class Linker:
-    """Takes exchanges in order of start or of end. It remembers about `most_bytes` of them, for `horizon_ns`."""
+    """Takes exchanges in order of start or of end. A row's base is one that `can_be_base` allows."""
 
     def __init__(
         self,
-        *,
+        scratch: Scratch,
         count_tokens: CountTokens = tokens_by_length,
-        most_bytes: int = 1 << 30,
-        horizon_ns: int = MAX_TIME_NS,
-        on_forget: Callable[[int], object] = lambda _: None,
+        can_be_base: Callable[[int], bool] = lambda _: True,
     ) -> None:
-        self._recall = Recall(most_bytes, horizon_ns, on_forget)
-        self._reader = PromptReader(self._recall, count_tokens)
+        self._recall, self._can_be_base = Recall(scratch), can_be_base
+        self._reader = PromptReader(self._recall, scratch, count_tokens)
 
     def forget(self, number: int) -> None:
         """No later row will build on this one."""
@@ -55,8 +61,6 @@ class Linker:
 
     def add(self, exchange: Exchange, number: int) -> dict[str, Any]:
         """The exchange's row. `number` is its id, and rises with the time of arrival."""
-        for shelf in self._recall.shelves:
-            shelf.expire(exchange.start_ns)
         api, reader = APIS[exchange.api], self._reader
         messages, tools, options = api.split(exchange.body)
         tools = None if tools is None else dumps(tools).decode()
@@ -67,10 +71,10 @@ class Linker:
         ]
         reply = reduce(Gist.then, (item.gist for item in items), NO_REPLY)
         times = exchange.start_ns, exchange.end_ns
-        seen = Seen(number, api.name, *times, exchange.status, exchange.session, exchange.caller, [], reply)
+        seen = Seen([], number, api.name, *times, exchange.status, exchange.session, exchange.caller, reply)
 
         prompt = reader.cut(seen, text) if text else [reader.sent(api.role(sent), sent) for sent in messages]
-        previous = next(self._recall.before(seen, key("id", string(options.get("previous_response_id")))), None)
+        previous = self._previous(seen, string(options.get("previous_response_id")))
         seen.messages = prompt = expanded(previous, prompt) if previous else prompt
         history = History(prompt)
         match = Match(previous, None) if previous else continued(self._recall, seen, history)
@@ -86,16 +90,20 @@ class Linker:
         counts = _counts(exchange, estimate + (base.correction if base and 2 * keep > len(base.messages) else 0), reply)
         seen.correction = counts["input_tokens"] - estimate
         seen.quotes = quotes_in(exchange.reply, words)
-        seen.keys = _keys(seen, exchange, history)
+        keys = _keys(seen, exchange, history)
         if text and items:
-            seen.items, seen.keys = (items[0]._replace(json=None),), (*seen.keys, ending_key(text, len(text)))
+            seen.items = (items[0]._replace(json=None),)
+            reader.file(seen, text)
         elif api.name == "responses" and exchange.response_id and options.get("store") is not False:
             seen.items = tuple(
                 item._replace(role=api.role(sent), reply_to=number)
                 for item, sent in zip(items, exchange.reply, strict=True)
             )
-            seen.keys = (*seen.keys, key("id", exchange.response_id))
-        self._remember(seen, prompt, base, keep)
+            keys.add(key("id", exchange.response_id))
+        _share(seen, prompt, base, keep)
+        self._recall.add(seen, keys)
+        if base and not self._can_be_base(base.id):
+            base, keep, prompt = None, 0, _with_echoes(history, prompt, match, 0)
 
         ends = [end for end in seen.parents.values() if end is not None]
         return {
@@ -124,11 +132,14 @@ class Linker:
             "adopts": adopts,
         }
 
+    def _previous(self, seen: Seen, response_id: str) -> Seen | None:
+        return next(iter(self._recall.before(seen, key("id", response_id))), None) if response_id else None
+
     def _new_messages(self, seen: Seen, history: History, match: Match | None) -> list[Sent]:
         """Those that may quote other requests. Replies count only where all of them are known, as in a join."""
         had = {sent.gist.digest for sent in match.parent.messages} if match else set()
         replies = (key("reply", history.turns[at].gist.digest) for at in history.replies)
-        all_known = not match and all(any(self._recall.before(seen, reply)) for reply in replies)
+        all_known = not match and all(self._recall.before(seen, reply) for reply in replies)
         return [
             sent
             for sent in seen.messages
@@ -152,33 +163,33 @@ class Linker:
         if attempt:
             recall.forget(attempt.id)
             seen.session, seen.parents, seen.continues = attempt.session, attempt.parents, attempt.continues
-            seen.opener, seen.among = attempt.opener and (seen.id, seen.start_ns), attempt.among
+            seen.opener, seen.lead = attempt.opener and (seen.id, seen.start_ns), attempt.lead
             return [other for other in map(recall.get, seen.parents) if other], []
         sources = [other for other in quoted(recall, seen, words, arguments=not parent) if other is not parent]
         adopts = []
         if parent:
-            seen.continues, seen.opener, seen.among = parent.id, parent.opener, parent.among
+            seen.continues, seen.opener, seen.lead = parent.id, parent.opener, parent.lead
             sources = [other for other in sources if other.id not in parent.parents]
             for agent in sources if parent.reply.call_ids else ():
                 if agent.opener and agent.opener[1] >= parent.done_ns and agent.opener[0] > parent.id:
                     think_ns = agent.opener[1] - parent.done_ns
                     adopts.append({"id": agent.opener[0], "parent": parent.id, "think_ns": think_ns})
-            finished = [agent for agent in (parent.agents or {}).values() if not agent.reply.call_ids]
+            finished = recall.all_under(key("finished", parent.id)) if parent.reply.call_ids else []
             sources = [parent, *sources, *(agent for agent in finished if agent.done_ns <= seen.start_ns)]
             recall.mark_continued(parent)
         else:
             sources = sources or self._last_named(seen, exchange)
             seen.opener = None if sources else (seen.id, seen.start_ns)
-            if sources and sources[0].reply.call_ids and (sources[0].among is None or not exchange.session):
-                seen.among = sources[0].agents = sources[0].agents or {}
+            if sources and sources[0].reply.call_ids and (sources[0].lead is None or not exchange.session):
+                seen.lead = sources[0].id
             elif sources:
-                seen.among = sources[0].among
-        if seen.among is not None and seen.status in _ANSWERED:
-            if parent or not sources[0].reply.call_ids:
-                seen.among.pop(sources[0].id, None)
-            seen.among[seen.id] = seen
+                seen.lead = sources[0].lead
+        if seen.lead is not None and seen.status in _ANSWERED:  # a join waits for each sub-agent's last answer
+            recall.unfile(sources[0], key("finished", seen.lead))
+            if not seen.reply.call_ids:
+                recall.file(seen, key("finished", seen.lead))
         seen.parents = {other.id: other.end_ns for other in sources if other.id < seen.id}
-        kin = sources or (list(recall.before(seen, key("trace", exchange.trace))) if exchange.trace else [])
+        kin = sources or (recall.before(seen, key("trace", exchange.trace)) if exchange.trace else [])
         seen.session = exchange.session or (kin[0].session if kin else f"session-{seen.id}")
         return sources, adopts
 
@@ -190,16 +201,13 @@ class Linker:
                 return [max(ended, key=lambda other: (other.done_ns, other.id))]
         return []
 
-    def _remember(self, seen: Seen, prompt: list[Sent], base: Seen | None, keep: int) -> None:
-        """Text is kept only where `previous_response_id` may ask for it."""
-        needs_text = seen.api == "responses" and bool(seen.items)
-        if not base or (needs_text and not base.items):
-            base, keep = seen, 0
-        own = prompt[keep:] if needs_text else [sent._replace(json=None) for sent in prompt[keep:]]
-        seen.messages = base.messages[:keep] + own
-        seen.size = 900 + 100 * (len(seen.keys) + 2 * len(seen.quotes)) + 8 * len(prompt)
-        seen.size += sum(300 + len(sent.json or b"") for sent in (*own, *seen.items))
-        self._recall.waiting.add(seen)
+
+def _share(seen: Seen, prompt: list[Sent], base: Seen | None, keep: int) -> None:
+    """Gives the request the messages to remember. Text is kept only where `previous_response_id` may ask for it."""
+    needs_text, seen.messages = seen.api == "responses" and bool(seen.items), []
+    if base and (base.items or not needs_text):
+        seen.base, seen.keep, seen.messages = base.id, keep, base.messages[:keep]
+    seen.messages += (sent if needs_text else sent._replace(json=None) for sent in prompt[seen.keep :])
 
 
 def _base(seen: Seen, related: list[Seen]) -> tuple[Seen | None, int]:
@@ -241,7 +249,7 @@ def _counts(exchange: Exchange, estimate: float, reply: Gist) -> dict[str, Any]:
     }
 
 
-def _keys(seen: Seen, exchange: Exchange, history: History) -> tuple[int, ...]:
+def _keys(seen: Seen, exchange: Exchange, history: History) -> set[int]:
     at, keys = history.asked, [history.prompt_key(history.asked)]
     if seen.status not in ("ok", None):
         keys.append(key("failed", history.chain[-1]))
@@ -252,4 +260,4 @@ def _keys(seen: Seen, exchange: Exchange, history: History) -> tuple[int, ...]:
         keys += [quote.opening for quote in seen.quotes]
         keys += [key("agent", exchange.session, exchange.agent)] if exchange.session else []
         keys += [key("trace", exchange.trace)] if exchange.trace else []
-    return tuple(set(keys))
+    return set(keys)

@@ -1,6 +1,6 @@
 """Finds, from content alone, the request that a prompt continues and the replies that it quotes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -91,7 +91,7 @@ def _exact(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
     for name in keys:
         # Call ids and session names settle it. A caller does so only if that conversation is still waiting.
         twins = {twin.id: twin for twin in recall.before(seen, name)}
-        if twins and (name != keys[0] or seen.hint or any(map(recall.is_waiting, twins.values()))):
+        if twins and (name != keys[0] or seen.hint or any(twin.is_waiting for twin in twins.values())):
             break
     if len(twins) > 1 and (parent := _regenerated(recall, seen, history, at, twins)):
         return parent
@@ -99,7 +99,7 @@ def _exact(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
     def rank(twin: Seen) -> tuple[bool, bool, bool, int]:
         waited = seen.start_ns - twin.done_ns
         recent = waited < _TWIN_PATIENCE_NS
-        return waited >= 0, recall.is_waiting(twin), recent, waited if recent else -waited
+        return waited >= 0, twin.is_waiting, recent, waited if recent else -waited
 
     return max(twins.values(), key=rank, default=None)
 
@@ -109,7 +109,7 @@ def _regenerated(recall: Recall, seen: Seen, history: History, at: int, candidat
     telling = history.chars(at + 1) >= _TELLING_QUESTION_CHARS
     for sibling in recall.before(seen, history.prompt_key(history.asked)):
         replaced = sibling.reply.digest != seen.reply.digest and sibling.done_ns <= seen.start_ns
-        replaced &= recall.is_waiting(sibling) and (telling or sibling.status != "ok")
+        replaced &= sibling.is_waiting and (telling or sibling.status != "ok")
         if replaced and sibling.continues in candidates:
             return candidates[sibling.continues]
     return None
@@ -136,7 +136,7 @@ def _loose(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
                     same_call,
                     *same,
                     -len(foreign),
-                    recall.is_waiting(other),
+                    other.is_waiting,
                     other.caller == seen.caller,
                 )
                 ranked.append((rank, other))
@@ -153,7 +153,7 @@ def _loose(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
 def _prompt_only(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None:
     """For a reply that was cut short or rewritten, or was not the first choice."""
     found = [other for other in recall.before(seen, history.prompt_key(at)) if other.status in ("ok", "cancelled")]
-    found = [other for other in found if recall.is_waiting(other) and other.done_ns <= seen.start_ns + SECOND]
+    found = [other for other in found if other.is_waiting and other.done_ns <= seen.start_ns + SECOND]
     if not found or any(other.session != found[0].session for other in found):
         return None
     return found[0] if found[0].status == "cancelled" or history.chars(0, at) >= _TELLING_CHARS else None
@@ -178,12 +178,14 @@ def quotes_in(reply: Sequence[Any], asked: list[str]) -> tuple[Quote, ...]:
 
 def quoted(recall: Recall, seen: Seen, words: list[str], *, arguments: bool) -> list[Seen]:
     """The waiting requests whose output stands among these words, where no other session said the same."""
-    if not (openings := recall.waiting.by_key.keys() & _openings(words)):
+    openings = map(hash, zip(words, words[1:], words[2:], words[3:], strict=False))
+    if not (places := recall.may_be_quoted(openings, seen.start_ns - _QUOTE_PATIENCE_NS)):
         return []
     own = {sent.gist.digest for sent in seen.messages if sent.gist.role == "user"}
     sources: dict[int, list[Seen]] = {}
-    for at, opening in enumerate(_openings(words)):
-        for other in recall.before(seen, opening) if opening in openings else ():
+    for at, opening in places:
+        others = recall.before(seen, opening)
+        for other in others if others and others[0].is_waiting else ():
             if not 0 <= seen.start_ns - other.done_ns <= _QUOTE_PATIENCE_NS:
                 continue
             for quote in other.quotes:
@@ -194,8 +196,4 @@ def quoted(recall: Recall, seen: Seen, words: list[str], *, arguments: bool) -> 
                     sources.setdefault(quote.digest, []).append(other)
     sure = [found[0] for found in sources.values() if all(other.session == found[0].session for other in found)]
     implied = {parent for other in sure for parent in other.parents}
-    return [other for other in dict.fromkeys(sure) if other.id not in implied and recall.is_waiting(other)]
-
-
-def _openings(words: list[str]) -> Iterator[int]:
-    return map(hash, zip(words, words[1:], words[2:], words[3:], strict=False))
+    return [other for other in dict.fromkeys(sure) if other.id not in implied and other.is_waiting]

@@ -5,17 +5,20 @@ from typing import Any
 
 from tracekit.trace.messages import MESSAGE_TOKENS, CountTokens, Gist, gist_of, parts_of, words_of
 from tracekit.trace.recall import Recall, Seen, Sent, key
+from tracekit.trace.scratch import Scratch, Table
 from tracekit.wire.api import Api
 from tracekit.wire.jsonio import dumps, loads
 
 _GISTS_KEPT = 20_000
 _SEARCHED_CHARS = 200_000
-_ENDING_CHARS = 256
+_ENDING_CHARS = 256  # so that an overhang fits a byte
 
 
 class PromptReader:
-    def __init__(self, recall: Recall, count: CountTokens) -> None:
+    def __init__(self, recall: Recall, scratch: Scratch, count: CountTokens) -> None:
         self._recall, self._count = recall, count
+        # By the text up to a round length: how much longer than that the earlier prompts were.
+        self._overhangs = Table[bytes](scratch, lambda overhangs: 150 + len(overhangs))
         self._gists: dict[int, Gist] = {}  # every turn sends the same history again
 
     def sent(self, role: str, message: Any, chars: int = 0) -> Sent:
@@ -32,17 +35,23 @@ class PromptReader:
 
     def cut(self, seen: Seen, prompt: str) -> list[Sent]:
         """A prompt of one string, as an earlier prompt's pieces, that one's reply and the rest."""
-        lengths = {n for shelf in self._recall.shelves for n in shelf.prompt_lengths if 0 < n < len(prompt)}
-        known = [shelf.by_key for shelf in self._recall.shelves]
-        for length in sorted(lengths, reverse=True):
-            name = ending_key(prompt, length)
-            for earlier in self._recall.before(seen, name) if name in known[0] or name in known[1] else ():
-                if pieces := self._cut_as(earlier, prompt):
-                    return pieces
+        for start in reversed(range(0, len(prompt), _ENDING_CHARS)):
+            for overhang in reversed(self._overhangs.get(_ending_key(prompt, start)) or b""):
+                length = start + overhang
+                for earlier in self._recall.before(seen, _ending_key(prompt, length)) if length < len(prompt) else ():
+                    if pieces := self._cut_as(earlier, prompt, length):
+                        return pieces
         return [self.piece("user", prompt)]
 
-    def _cut_as(self, earlier: Seen, prompt: str) -> list[Sent] | None:
-        reply, rest = earlier.items[0], prompt[earlier.prompt_chars :]
+    def file(self, seen: Seen, prompt: str) -> None:
+        """Lets `cut` find this prompt at the start of a later one."""
+        overhang = len(prompt) % _ENDING_CHARS
+        name = _ending_key(prompt, len(prompt) - overhang)
+        self._overhangs.put(name, bytes(sorted({*(self._overhangs.get(name) or b""), overhang})))
+        self._recall.file(seen, _ending_key(prompt, len(prompt)))
+
+    def _cut_as(self, earlier: Seen, prompt: str, length: int) -> list[Sent] | None:
+        reply, rest = earlier.items[0], prompt[length:]
         stop = len(rest) - len(rest.lstrip()) + reply.chars
         echo = self.piece("assistant", rest[:stop])
         if not reply.chars or echo.gist.digest != reply.gist.digest:
@@ -62,7 +71,7 @@ class PromptReader:
         return tokens + (self._count(tools) if tools else 0)
 
 
-def ending_key(prompt: str, length: int) -> int:
+def _ending_key(prompt: str, length: int) -> int:
     return hash((length, prompt[max(length - _ENDING_CHARS, 0) : length]))
 
 

@@ -1,14 +1,20 @@
-"""The linker's memory: recent requests under the keys by which a later one may come asking for them."""
+"""The linker's memory: requests under the keys by which a later one may come asking for them."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tracekit.trace.messages import Gist
+from tracekit.trace.scratch import Scratch, Table
+from tracekit.units import SECOND
 
 _MOST_CANDIDATES = 256
+_MOST_FILED = 20_000  # under one key, such as that of a prompt that everyone sends
+_QUOTE_SLOTS = 1 << 20
+_MINUTE = 60 * SECOND
 
 
 class Sent(NamedTuple):
@@ -35,6 +41,7 @@ class Quote(NamedTuple):
 class Seen:
     """A request that later ones may continue."""
 
+    messages: list[Sent]
     id: int
     api: str
     start_ns: int
@@ -42,7 +49,6 @@ class Seen:
     status: str | None
     hint: str | None
     caller: str | None
-    messages: list[Sent]
     reply: Gist
     session: str = ""
     parents: dict[int, int | None] = field(default_factory=dict)  # when each ended
@@ -52,102 +58,110 @@ class Seen:
     correction: float = 0.0  # the tokens counted by the server, less those estimated
     items: tuple[Sent, ...] = ()  # the reply, where a later prompt is put together from it or cut at it
     quotes: tuple[Quote, ...] = ()
-    agents: "dict[int, Seen] | None" = None  # the latest request of each sub-agent that its tool calls began
-    among: "dict[int, Seen] | None" = None  # those `agents`, if this is a sub-agent's request
-    keys: tuple[int, ...] = ()
-    size: int = 0  # roughly, in bytes
+    lead: int | None = None  # the request whose tool calls began this sub-agent
+    base: int | None = None  # the request whose first `keep` messages it shares
+    keep: int = 0
+    is_waiting: bool = True
+    is_forgotten: bool = False
 
     @property
     def done_ns(self) -> int:
         return self.start_ns if self.end_ns is None else self.end_ns
 
     @property
-    def prompt_chars(self) -> int:
-        return sum(sent.chars for sent in self.messages) if self.api in ("completions", "generate") else 0
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        own = sum(300 + len(sent.json or b"") for sent in (*self.messages[self.keep :], *self.items))
+        return 900 + 200 * len(self.quotes) + 8 * len(self.messages) + own
 
 
 def key(*parts: Hashable) -> int:
     return hash(parts)
 
 
-class Shelf:
-    """Requests by key. The oldest go when the shelf is full, or after a time."""
-
-    def __init__(self, most_bytes: int, horizon_ns: int, on_forget: Callable[[int], object]) -> None:
-        self._room, self._horizon_ns, self._on_forget = most_bytes, horizon_ns, on_forget
-        self.by_id: OrderedDict[int, Seen] = OrderedDict()
-        self.by_key: dict[int, Seen | dict[int, Seen]] = {}  # most keys have one request, and need no dict
-        self.prompt_lengths: Counter[int] = Counter()
-
-    def add(self, seen: Seen) -> None:
-        self.by_id[seen.id] = seen
-        self._room -= seen.size
-        self.prompt_lengths[seen.prompt_chars] += 1
-        for name in seen.keys:
-            found = self.by_key.setdefault(name, seen)
-            if isinstance(found, dict):
-                found[seen.id] = seen
-            elif found is not seen:
-                self.by_key[name] = {found.id: found, seen.id: seen}
-
-    def remove(self, seen: Seen) -> None:
-        del self.by_id[seen.id]
-        self._room += seen.size
-        self.prompt_lengths[length := seen.prompt_chars] -= 1
-        if not self.prompt_lengths[length]:
-            del self.prompt_lengths[length]
-        for name in seen.keys:
-            found = self.by_key[name]
-            if isinstance(found, dict) and len(found) > 1:
-                del found[seen.id]
-            else:
-                del self.by_key[name]
-
-    def expire(self, now_ns: int) -> None:
-        while len(self.by_id) > 1:
-            oldest = next(iter(self.by_id.values()))
-            if self._room >= 0 and now_ns - oldest.done_ns <= self._horizon_ns:
-                return
-            self.remove(oldest)
-            self._on_forget(oldest.id)
-
-    def find(self, name: int) -> Iterable[Seen]:
-        """The newest first."""
-        found = self.by_key.get(name)
-        if isinstance(found, dict):
-            return islice(reversed(found.values()), _MOST_CANDIDATES)
-        return (found,) if found else ()
-
-
 class Recall:
-    """A request waits until one continues it. It is then kept for a while, in case another branches from it."""
+    """A request waits until one continues it. It can still be found then, in case another branches from it."""
 
-    def __init__(self, most_bytes: int, horizon_ns: int, on_forget: Callable[[int], object]) -> None:
-        self.waiting = Shelf(most_bytes * 4 // 5, horizon_ns, on_forget)
-        self.continued = Shelf(most_bytes // 5, horizon_ns, on_forget)
-        self.shelves = (self.waiting, self.continued)
+    def __init__(self, scratch: Scratch) -> None:
+        self._requests = Table[Seen](scratch, attrgetter("size"), _split, _joined)
+        self._ids = Table[list[int]](scratch, lambda ids: 200 + 8 * len(ids))  # by key, in order of filing
+        # By a quote's opening, the last minute in which one was said. It spares a look-up for each word of a prompt.
+        self._quoted_minute = np.full(_QUOTE_SLOTS, -(1 << 31), np.int32)
+
+    def add(self, seen: Seen, keys: Iterable[int]) -> None:
+        self._requests.put(seen.id, seen)
+        for name in keys:
+            self.file(seen, name)
+        for slot in (quote.opening % _QUOTE_SLOTS for quote in seen.quotes):
+            self._quoted_minute[slot] = max(self._quoted_minute[slot], seen.done_ns // _MINUTE)
+
+    def file(self, seen: Seen, name: int) -> None:
+        ids = self._ids.get(name) or []
+        ids.append(seen.id)
+        if len(ids) > _MOST_FILED:
+            del ids[0]
+        self._ids.put(name, ids)
+
+    def unfile(self, seen: Seen, name: int) -> None:
+        if seen.id in (ids := self._ids.get(name) or []):
+            ids.remove(seen.id)
+            self._ids.put(name, ids)
 
     def get(self, request: int | None) -> Seen | None:
-        return None if request is None else self.waiting.by_id.get(request) or self.continued.by_id.get(request)
+        seen = self._requests.get(request)
+        return None if seen is None or seen.is_forgotten else seen
 
-    def is_waiting(self, seen: Seen) -> bool:
-        return seen.id in self.waiting.by_id
+    def all_under(self, name: int) -> list[Seen]:
+        return [seen for seen in map(self.get, self._ids.get(name) or ()) if seen]
 
-    def before(self, later: Seen, name: int) -> Iterator[Seen]:
-        """The requests under a key that arrived earlier, and that no session's name keeps apart from this one."""
-        for shelf in self.shelves:
-            for seen in shelf.find(name):
-                if seen.id < later.id and (seen.hint == later.hint or not (seen.hint and later.hint)):
-                    yield seen
+    def before(self, later: Seen, name: int) -> list[Seen]:
+        """The requests under a key that arrived earlier, and that no session's name keeps apart from this one.
+
+        The waiting ones come first, and of each kind the newest.
+        """
+        if not (ids := self._ids.get(name)):
+            return []
+        waiting: list[Seen] = []
+        continued: list[Seen] = []
+        for at in reversed(range(len(ids))):
+            seen = self.get(ids[at])
+            if seen and (seen.is_waiting or len(continued) < _MOST_CANDIDATES):
+                (waiting if seen.is_waiting else continued).append(seen)
+                if len(waiting) == _MOST_CANDIDATES:
+                    break
+            else:
+                del ids[at]
+                self._ids.put(name, ids)
+        return [
+            seen
+            for seen in waiting + continued
+            if seen.id < later.id and (seen.hint == later.hint or not (seen.hint and later.hint))
+        ]
+
+    def may_be_quoted(self, openings: Iterable[int], since_ns: int) -> list[tuple[int, int]]:
+        """The openings, with their places, less most of those that no reply has had since then."""
+        hashes = np.fromiter(openings, np.int64)
+        (places,) = (self._quoted_minute[hashes % _QUOTE_SLOTS] >= since_ns // _MINUTE).nonzero()
+        return list(zip(places.tolist(), hashes[places].tolist(), strict=True))
 
     def mark_continued(self, seen: Seen) -> None:
-        if self.is_waiting(seen):
-            self.waiting.remove(seen)
-            self.continued.add(seen)
+        seen.is_waiting = False
+        self._requests.put(seen.id, seen)
 
     def forget(self, request: int) -> None:
-        for shelf in self.shelves:
-            if seen := shelf.by_id.get(request):
-                shelf.remove(seen)
-                if seen.among:
-                    seen.among.pop(request, None)
+        if seen := self.get(request):
+            seen.is_forgotten = True
+            self._requests.put(request, seen)
+
+
+_values_of = attrgetter(*(each.name for each in fields(Seen) if each.name != "messages"))
+
+
+def _split(seen: Seen) -> tuple[int | None, object]:
+    return seen.base, (seen.messages[seen.keep :], *_values_of(seen))
+
+
+def _joined(base: Seen | None, values: tuple[Any, ...]) -> Seen:
+    seen = Seen(*values)
+    seen.messages[:0] = base.messages[: seen.keep] if base else ()
+    return seen
