@@ -84,7 +84,7 @@ def test_memory_and_files_stop_growing():
     scratch, sizes = Scratch(100_000, 400_000), []
     tracemalloc.start()
     try:
-        # Each message comes again and again, so that only the conversations are new.
+        # Messages repeat, as their digests have a bounded cache of their own.
         sent = ((n, at(n, [user(str(n % 40)), bot(str(n // 40)), user("a")], bot("b"))) for n in range(1500))
         for _ in recorded(sent, scratch):
             pages = sum(file.execute("PRAGMA page_count").fetchone()[0] for file in scratch.files)
@@ -92,5 +92,5 @@ def test_memory_and_files_stop_growing():
     finally:
         tracemalloc.stop()
     memory, disk = zip(*sizes, strict=True)
-    assert max(memory[1000:]) - max(memory[:500]) < 200_000  # of some 3 MB
+    assert max(memory[1000:]) - max(memory[:500]) < 1_000_000  # those thousand would take 3 MB
     assert 200_000 < max(disk) < 500_000

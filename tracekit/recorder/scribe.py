@@ -23,7 +23,7 @@ from tracekit.trace.journal import JournalWriter
 from tracekit.trace.link import Linker
 from tracekit.trace.scratch import Scratch
 
-_REMEMBERED_BYTES = 16 << 20  # in memory; older conversations go to the disk
+_REMEMBERED_BYTES = 8 << 20  # in memory; older conversations go to the disk
 
 
 class Settings(msgspec.Struct, frozen=True):
