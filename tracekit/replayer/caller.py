@@ -70,7 +70,6 @@ class Caller:
             client.poller.serve()
             client.give_up_on_overdue(client.clock.now())
             for pool in client.pools:
-                while pool.holding:
-                    pool.holding.popleft()[1].catch_up()
+                pool.catch_up()
         client.ended.clear()
         client.started.clear()

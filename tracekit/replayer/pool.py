@@ -58,6 +58,11 @@ class Pool:
         """Do one small piece of upkeep, and tell whether there was any."""
         return self._decode_held(now_ns) | self._tend_connections(now_ns)
 
+    def catch_up(self) -> None:
+        """Decode all held reads now."""
+        while self.holding:
+            self.holding.popleft()[1].catch_up()
+
     def _decode_held(self, now_ns: int) -> bool:
         hold_ns = _PRESSED_HOLD_NS if self.poller.has_more else _HOLD_NS
         if not self.holding or self.holding[0][0] > now_ns - hold_ns:
