@@ -1,7 +1,6 @@
 """Replays a trace against a server, into a run folder."""
 
 import re
-import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from tracekit.analysis.slo import parse_slos
 from tracekit.errors import InputError
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server
-from tracekit.outputs import StrPath, claim
+from tracekit.outputs import StrPath, claim, whole_folder
 from tracekit.replayer.driver import Driver
 from tracekit.replayer.dry_run import describe
 from tracekit.replayer.feed import Feed, Selection
@@ -31,7 +30,7 @@ from tracekit.replayer.secrets import json_without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
 from tracekit.run.schema import Ending, RunInfo, TraceInfo
-from tracekit.run.write import RunWriter, is_run, new_folder
+from tracekit.run.write import NewParent, RunWriter, is_run, new_folder
 from tracekit.terminal import notice
 from tracekit.trace.read import Trace, TraceSource
 from tracekit.trace.transform import scale
@@ -92,13 +91,34 @@ def replay(
                             target.urls = [parse_url(stack.enter_context(simulated_server()))]
                             job.say("No --url was given, so this runs against a simulated server.")
                     run = folder / f"run-{number}" if repeat else folder
-                    ended = job.run(workers, run, interrupts, replaces=folder if number == 1 else None)
+                    new_parent = whole_folder(folder) if repeat and number == 1 else None
+                    ended = job.run(workers, run, interrupts, new_parent)
                 reports.append(report(run, slo=slo))
             if ended not in _WHOLE:
                 break
             if interrupts.came:
                 raise KeyboardInterrupt
     return reports if repeat else reports[0]
+
+
+def replay_step(
+    trace: TraceSource,
+    run: Path,
+    new_parent: NewParent,
+    *,
+    slo: Sequence[str],
+    progress: bool,
+    stop_when: StopWhen | None,
+    **options: Any,
+) -> tuple[Report, bool]:
+    """One run inside a folder that the caller has claimed: its report, and whether Ctrl-C came."""
+    chosen = ReplayOptions(**options)
+    target = Target(chosen)
+    with _Interrupts() as interrupts:
+        with _workers(chosen) as workers:
+            job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
+            job.run(workers, run, interrupts, new_parent)
+        return report(run, slo=slo), interrupts.came
 
 
 def dry_run(trace: TraceSource, **options: Any) -> dict[str, Any]:
@@ -136,7 +156,7 @@ class _Interrupts(ExitStack):
 
 
 def _is_ours(path: Path) -> bool:
-    runs = list(path.iterdir()) if path.is_dir() else []
+    runs = [run for run in path.glob("*") if not re.fullmatch(r"\.run-\d+\.partial", run.name)]
     return is_run(path) or (bool(runs) and all(re.fullmatch(r"run-\d+", run.name) and is_run(run) for run in runs))
 
 
@@ -177,7 +197,7 @@ class _Job:
         if self.shows_progress:
             notice(message)
 
-    def run(self, workers: list[Worker], folder: Path, interrupts: _Interrupts, replaces: Path | None) -> Ending:
+    def run(self, workers: list[Worker], folder: Path, interrupts: _Interrupts, new_parent: NewParent) -> Ending:
         options, secrets = self.options, self.target.secrets
         setup = prepare(options, self.target, self.survey, self.say)
         load = Load(
@@ -211,9 +231,7 @@ class _Job:
         )
         interrupts.defer_first()
         # Only now, so that a run that cannot start replaces nothing.
-        if replaces and replaces.exists():
-            shutil.rmtree(replaces)
-        writer, line = RunWriter(folder, info), ProgressLine()
+        writer, line = RunWriter(folder, info, new_parent), ProgressLine()
         self.say(f"Replaying {self.trace_info.name} against {', '.join(setup.info.urls)}, into {folder}")
 
         def watch(progress: Progress) -> Ending | None:

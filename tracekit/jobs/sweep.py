@@ -2,12 +2,10 @@
 
 import hashlib
 import math
-import os
 import re
 import shlex
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,7 @@ from tracekit.analysis.summary import Figures
 from tracekit.errors import InputError
 from tracekit.jobs.serve import simulated_server
 from tracekit.jobs.sweep_steps import Stepper
-from tracekit.outputs import StrPath, claim, whole_file
+from tracekit.outputs import StrPath, claim, whole_file, whole_folder
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.target import Target
 from tracekit.run.write import is_run, new_folder
@@ -96,13 +94,16 @@ def sweep(
         page = stack.enter_context(claim_page(html, force=force, inputs=inputs))
         if not target.urls:
             options["url"] = stack.enter_context(simulated_server())
-        stepper = Stepper(trace, folder, by, slos, options, progress, stops_early=fixed is None)
+        begun = None if resumes else _begun(folder, settings)
+        stepper = Stepper(trace, folder, by, slos, options, progress, stops_early=fixed is None, new_folder=begun)
         if not target.urls:
             stepper.say("No --url was given, so this runs against a simulated server.")
-        with nullcontext() if resumes else _begun(folder, settings), suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             try:
                 for level in fixed or iter(lambda: next_level([step for step, _ in done], span), None):
                     done.append(stepper.take(level))
+                    if stepper.interrupted:
+                        raise KeyboardInterrupt
                 finished = True
             finally:
                 if done and not finished:
@@ -154,7 +155,7 @@ def _is_sweep(path: Path) -> bool:
     if not state.is_file() or _FORMAT.encode() not in state.read_bytes():
         return False
     # A step that was killed as it began has no run.json yet.
-    begun = [entry for entry in path.iterdir() if entry.is_dir() and any(entry.glob("[!.]*"))]
+    begun = [entry for entry in path.glob("[!.]*") if entry.is_dir() and any(entry.glob("[!.]*"))]
     return all(_OWN_NAME.fullmatch(entry.name) for entry in path.iterdir()) and all(map(is_run, begun))
 
 
@@ -172,21 +173,10 @@ def _can_resume(folder: Path, settings: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _begun(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    """A new sweep's folder. If no step can start, whatever it replaced comes back."""
-    aside = folder.with_name(f".{folder.name}.old-{os.getpid()}")
-    replaced = folder.rename(aside) if folder.exists() else None
-    try:
-        folder.mkdir(0o700)
-        _write_state(folder, settings, None)
-        yield
-    finally:
-        if not any(folder.glob("*/run.json")):
-            shutil.rmtree(folder, ignore_errors=True)
-            if replaced:
-                replaced.rename(folder)
-        elif replaced:
-            shutil.rmtree(replaced)
+def _begun(folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
+    with whole_folder(folder) as new:
+        _write_state(new, settings, None)
+        yield new
 
 
 def _write_state(folder: Path, settings: dict[str, Any], result: Figures | None) -> None:

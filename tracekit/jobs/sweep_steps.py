@@ -1,6 +1,5 @@
 """One step of a sweep: wait for an idle server, replay, and stop early what is past saving."""
 
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from tracekit.analysis.capacity_view import outcome_in_words
 from tracekit.analysis.slo import Slo
 from tracekit.analysis.summary import Figures, is_scheduled
 from tracekit.errors import TracekitError
-from tracekit.jobs.replay import replay
+from tracekit.jobs.replay import replay_step
 from tracekit.jobs.report import report
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.progress import Progress
 from tracekit.replayer.scrape import Scraper
 from tracekit.replayer.target import Target
 from tracekit.run.read import open_run
+from tracekit.run.write import NewParent
 from tracekit.terminal import notice
 from tracekit.trace.read import TraceSource
 from tracekit.units import SECOND
@@ -36,6 +36,8 @@ class Stepper:
     options: dict[str, Any]
     shows_progress: bool
     stops_early: bool
+    new_folder: NewParent  # until the first step of a new sweep has begun
+    interrupted: bool = False  # too late to cut the latest step short
     _next_look_ns: int = 0
 
     def say(self, message: str) -> None:
@@ -45,17 +47,19 @@ class Stepper:
     def take(self, level: float) -> tuple[Step, Figures]:
         """Replay one level, unless an earlier attempt at this sweep did."""
         run, texts = self.folder / f"{self.by}-{level:g}", [slo.text for slo in self.slos]
-        if (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
+        if not self.new_folder and (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
             figures = report(run, slo=texts).figures
         else:
             self._wait_until_drained()
-            shutil.rmtree(run, ignore_errors=True)
             self._next_look_ns = 2 * SECOND
             options: dict[str, Any] = self.options | {
                 self.by: level,
                 "stop_when": self._is_past_saving if self.stops_early else None,
             }
-            figures = replay(self.trace, output=run, slo=texts, progress=self.shows_progress, **options).figures
+            result, self.interrupted = replay_step(
+                self.trace, run, self.new_folder, slo=texts, progress=self.shows_progress, **options
+            )
+            figures, self.new_folder = result.figures, None
         if figures["ended"] == "interrupted":
             raise KeyboardInterrupt
         if figures["ended"] not in _JUDGED_ENDINGS:

@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.outputs import whole_file
+from tracekit.outputs import whole_file, whole_folder
 from tracekit.run.schema import TABLES, RunInfo
 
 _MERGED_GROUP_ROWS = 64 * 1024
@@ -21,6 +22,9 @@ _TABLE = "|".join(TABLES)
 _OWN_FILE = re.compile(
     rf"\.+reserve(\.partial)?|\.?run\.json(\.partial)?|\.?({_TABLE})(\.old|\.new)?(/\.?part-\d+\.parquet(\.partial)?)?"
 )
+
+NewParent = AbstractContextManager[Path] | None
+"""A `whole_folder` for the folder that holds a first run, which is then replaced only once that run has begun."""
 
 
 def is_run(path: Path) -> bool:
@@ -39,21 +43,17 @@ def new_folder(label: str) -> Path:
 
 
 class RunWriter:
-    def __init__(self, folder: Path, info: RunInfo) -> None:
-        """Start a run in `folder`, which the caller has claimed. Replies are text, so only the owner may look in."""
-        self.folder = folder
+    def __init__(self, folder: Path, info: RunInfo, new_parent: NewParent = None) -> None:
+        """Start a run in place of `folder`, which the caller has claimed."""
         self._numbers = itertools.count()
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        try:
+        with new_parent or nullcontext(folder.parent) as parent, whole_folder(parent / folder.name) as self.folder:
             self.write_info(info)
-            with whole_file(folder / _RESERVE) as partial:
+            with whole_file(self.folder / _RESERVE) as partial:
                 partial.write_bytes(os.urandom(_RESERVE_BYTES))
             for table, schema in TABLES.items():
-                (folder / table).mkdir()
+                (self.folder / table).mkdir()
                 self.write_table(table, schema.empty_table())
-        except BaseException:
-            shutil.rmtree(folder)  # or what is left would stand in the way of the next try
-            raise
+        self.folder = folder
 
     def write_info(self, info: RunInfo) -> None:
         with whole_file(self.folder / "run.json") as partial:
