@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
+
 import polars as pl
 import pytest
 
 import tracekit
-from tracekit.errors import InputError
+from tracekit.errors import InputError, TracekitError
+from tracekit.outputs import claim
 from tracekit.run.read import open_run
 from tracekit.run.schema import RunInfo, TargetInfo, TraceInfo
 from tracekit.run.write import RunWriter
@@ -39,6 +44,61 @@ def test_force_keeps_a_run_that_holds_a_users_file(tmp_path, sim_url):
         tracekit.replay(ROWS, url=sim_url, output=tmp_path / "runs", force=True)
     tracekit.replay(ROWS, url=sim_url, output=tmp_path / "runs/run-1", force=True)
     assert open_run(tmp_path / "runs/run-1").info.salt not in salts
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "first"),
+    [("replay", {}, "."), ("replay", {"repeat": 1}, "run-1"), ("sweep", {"levels": "1"}, "scale-1")],
+)
+def test_a_folder_is_replaced_only_as_a_run_begins_and_all_at_once(tmp_path, sim_url, monkeypatch, job, options, first):
+    def run():
+        getattr(tracekit, job)(ROWS, url=sim_url, output=tmp_path / "out", force=True, **options)
+
+    def refuse(*_):
+        assert open_run(tmp_path / "out" / first).info.salt == salt, "as a kill would leave it"
+        raise TracekitError("no room")
+
+    run()
+    salt = open_run(tmp_path / "out" / first).info.salt
+    monkeypatch.setattr(RunWriter, "write_table", refuse)
+    with pytest.raises(TracekitError, match="no room"):
+        run()
+    assert (os.listdir(tmp_path), open_run(tmp_path / "out" / first).info.salt) == (["out"], salt)
+
+
+@pytest.mark.parametrize(
+    ("left", "kept"),
+    [
+        ({"out": "old", ".out.partial/new": "new"}, "old"),
+        ({".out.partial/old": "old", ".out.partial/new": "new"}, "old"),
+        ({".out.partial/old": "old", "out": "new"}, "new"),
+    ],
+)
+def test_the_next_command_clears_what_a_kill_left_of_a_replacement(tmp_path, left, kept):
+    for folder, content in left.items():
+        (tmp_path / folder / content).mkdir(parents=True)
+    with pytest.raises(InputError, match="already exists"), claim(tmp_path / "out", force=False, ours=bool):
+        pass
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "out", tmp_path / "out" / kept]
+
+
+def test_force_takes_neither_a_run_of_a_command_under_way_nor_the_working_folder(tmp_path, monkeypatch):
+    (run := tmp_path / "sweep/scale-1").mkdir(parents=True)
+    with claim(run.parent, force=True, ours=bool), pytest.raises(InputError, match="another tracekit command"):
+        claim(run, force=True, ours=bool).__enter__()
+    monkeypatch.chdir(run)
+    with pytest.raises(InputError, match="working folder"):
+        claim(".", force=True, ours=bool).__enter__()
+
+
+def test_a_reader_that_leaves_changes_neither_the_job_nor_its_status(tmp_path, sim_url):
+    ROWS.write_parquet(tmp_path / "t.parquet")
+    gone, pipe = os.pipe()
+    os.close(gone)
+    command = [sys.executable, "-m", "tracekit", "replay", "t.parquet", "--url", sim_url, "-o", "run"]
+    with open(pipe, "w") as closed:
+        assert subprocess.run(command, cwd=tmp_path, stdout=closed, stderr=closed).returncode == 0
+    assert open_run(tmp_path / "run").info.ended == "complete"
 
 
 def test_a_run_killed_while_its_parts_were_being_merged_opens_whole(tmp_path):

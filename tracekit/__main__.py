@@ -3,11 +3,12 @@ import signal
 import sys
 
 from tracekit.errors import TracekitError
-from tracekit.terminal import notice
+from tracekit.terminal import forgiving, notice
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout, sys.stderr = forgiving(sys.stdout, BrokenPipeError), forgiving(sys.stderr, OSError)
     try:
         from tracekit.cli import app  # in here, so that a Ctrl-C while it loads is quiet too
 
