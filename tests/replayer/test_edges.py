@@ -63,6 +63,25 @@ def test_a_chain_that_adds_up_past_the_token_limit_is_refused():
         tracekit.dry_run(chain(keep=2))
 
 
+def test_text_that_adds_up_past_the_body_limit_is_neither_replayed_nor_exported(tmp_path):
+    message = pl.Series([[{"role": "user", "json": f'"{"x" * (1 << 20)}"'}]]).new_from_index(0, 300)
+    turn = pl.int_range(300)
+    chain = pl.select(arrival_ns=turn, base=pl.when(turn > 0).then(turn - 1), options=pl.lit("{}"), added=message)
+    for job in (tracekit.dry_run, lambda trace: tracekit.export(trace, tmp_path / "out", format="jsonl")):
+        with pytest.raises(InputError, match=r"request 256 is over .* 256 MB"):
+            job(chain)
+
+
+@pytest.mark.parametrize(("tokens", "fault"), [(-1, "has a block of an impossible length"), (15**6, "is over")])
+def test_the_end_of_a_long_trace_is_checked_before_the_run(tokens, fault):
+    row, last = pl.int_range(200_001), 200_000
+    size = pl.when(row == last).then(tokens).when(row == 0).then(15**6).otherwise(1)
+    message = pl.struct(role=pl.lit("user"), blocks=pl.concat_list(pl.struct(id=row, tokens=size)))
+    trace = pl.select(arrival_ns=row, base=pl.when(row == last).then(0), added=pl.concat_list(message))
+    with pytest.raises(InputError, match=f"request 200000 {fault}"):
+        tracekit.dry_run(trace)
+
+
 def test_a_rejected_body_need_not_fit_the_other_api(replay, sim_url):
     trace = {"status": ["rejected", "ok"], "options": ['{"unknown":1}', "{}"], "added": [HELLO, HELLO]}
     run = replay(trace, sim_url, api="completions")
@@ -102,6 +121,12 @@ def test_a_signal_in_the_final_merge_keeps_the_report_and_starts_no_more_runs(tm
     assert [report.to_dict()["requests"]["ok"] for report in raised.value.reports] == [1]
     assert os.listdir(tmp_path / "runs") == ["run-1"]
     assert json.loads((tmp_path / "runs/run-1/run.json").read_text())["ended"] == "complete"
+
+
+def test_a_signal_in_the_final_merge_keeps_a_sweeps_step(tmp_path, monkeypatch, sim_url):
+    monkeypatch.setattr(RunWriter, "merge_parts", lambda _: signal.raise_signal(signal.SIGTERM))
+    result = tracekit.sweep(ONE_ROW, url=sim_url, output=tmp_path / "sweep", levels="1,2")
+    assert ([step["level"] for step in result.figures["steps"]], result.exit_status) == ([1], 130)
 
 
 def test_a_disk_that_is_full_from_the_start_leaves_nothing_in_the_way(tmp_path, monkeypatch, replay, sim_url):

@@ -28,6 +28,7 @@ def export(
     output = output or (f"{name}.jsonl" if format == "jsonl" else f"{name}.{format}.jsonl")
     with claim(output, force=force, ours=_is_export, inputs=inputs) as path:
         opened = Trace(trace)
+        opened.check_prompts()
         has_text = format == "jsonl" and not opened.columns("options").drop_nulls().head(1).collect().is_empty()
         lines = jsonl.write(opened) if format == "jsonl" else mooncake.write(opened, block_size)
         with whole_file(path, private=has_text) as partial, partial.open("wb") as file:

@@ -15,13 +15,12 @@ from tracekit.replayer.plan import Row
 from tracekit.trace.content import IS_REPLAYED, cut
 from tracekit.trace.read import Trace
 from tracekit.trace.render import Block, TraceMessage
-from tracekit.trace.validate import check_chains
 from tracekit.units import SECOND
 from tracekit.wire.api import text_of
 from tracekit.wire.apis import APIS
 from tracekit.wire.jsonio import dumps, loads
 
-_CHECKED_WHOLE_ROWS = 200_000  # a longer trace without text has its messages checked as they are read
+_CHECKED_WHOLE_ROWS = 200_000  # of a longer trace without text, only the columns that make the prompts are read first
 _JOINED_WITHIN_NS = 600 * SECOND  # a session that was silent for longer is unlikely to have been in the cache
 _JOINED_WITHIN_ROWS = 50_000
 
@@ -59,16 +58,16 @@ class Survey:
             )
             .sort("requests", "api", "model", descending=True)
         )
-        self.kinds = [Kind(*values) for values in kinds.collect(engine="streaming").iter_rows()]
+        with trace.reading():
+            self.kinds = [Kind(*values) for values in kinds.collect(engine="streaming").iter_rows()]
         if not self.kinds:
             raise InputError(f"{trace.name} has no request to send{' within --duration' if duration_ns else ''}.")
         planned_s = min(self._until_ns, trace.duration_ns) / options.speed_factor / SECOND
         self.output_tokens_per_s = sum(kind.output_tokens for kind in self.kinds) / max(planned_s, 1)
+        trace.check_prompts()
         if len(trace) <= _CHECKED_WHOLE_ROWS or any(kind.with_text for kind in self.kinds):
             for rows in trace.batches(generate=False):
                 carried(rows, api, trace.name)
-        if len(trace) <= _CHECKED_WHOLE_ROWS:
-            check_chains(trace.columns("id", "base", "keep", "added", "input_tokens"), trace.families, trace.name)
 
     def sent(self, *columns: str) -> pl.LazyFrame:
         """Some columns of the rows that are planned within the duration."""

@@ -20,7 +20,7 @@ from tracekit.trace.content import added_column
 from tracekit.trace.graph import Edges, Positions, first_alike, first_connected, on_a_cycle, positions_of
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.schema import FORMAT_VERSION, METADATA_KEY
-from tracekit.trace.validate import DTYPES, check_content, checked_columns
+from tracekit.trace.validate import DTYPES, check_chains, check_content, check_messages, checked_columns
 
 TraceSource = StrPath | pl.DataFrame
 
@@ -46,7 +46,7 @@ class Trace:
     def __init__(self, source: TraceSource, name: str | None = None) -> None:
         self._source = source
         self.name = name or ("the trace" if isinstance(source, pl.DataFrame) else str(source))
-        with self._reading():
+        with self.reading():
             if isinstance(source, pl.DataFrame):
                 self.origin: dict[str, Any] = {}
                 rows, size = source.lazy(), int(source.estimated_size()) // 8
@@ -77,7 +77,7 @@ class Trace:
 
     def rows(self, start: int, stop: int, *, generate: bool = True) -> pl.DataFrame:
         """Some rows with every column. With `generate`, a row without messages is given them."""
-        with self._reading():
+        with self.reading():
             rows = self.columns(*DTYPES).slice(start, stop - start).collect()
             before = self.columns("arrival_ns").slice(start - 1, 1).collect().item() if start else 0
         if rows["session"].has_nulls():
@@ -92,6 +92,13 @@ class Trace:
         )
         check_content(rows, self.name)
         return self._with_generated(rows, start) if generate and rows["added"].has_nulls() else rows
+
+    def check_prompts(self) -> None:
+        """Check every row's messages and whole length, which is much quicker than reading the rows."""
+        with self.reading():
+            check_messages(self.columns(*DTYPES), self.name)
+            if len(self._bases.children) and "added" in self._present:
+                check_chains(self.columns(*DTYPES), self._sessions, self.name)
 
     @cached_property
     def digest(self) -> str:
@@ -111,7 +118,8 @@ class Trace:
         )
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        """Damage to the file shows only as the damaged column is read."""
         try:
             yield
         except FileNotFoundError:

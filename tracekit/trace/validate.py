@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from tracekit.errors import InputError
-from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.limits import MAX_BODY_BYTES, MAX_TIME_NS, MAX_TOKENS
 from tracekit.trace.graph import Positions
 from tracekit.trace.schema import COLUMNS, STATUSES
 from tracekit.wire.apis import APIS
@@ -13,6 +14,8 @@ from tracekit.wire.jsonio import loads
 
 DTYPES = pl.DataFrame(COLUMNS.empty_table()).schema
 _LARGEST_ID = 2**62  # which leaves room for the laps of --loop
+_ITEM = pl.element().struct  # a message, or a block
+_TOKENS = _ITEM["blocks"].list.eval(_ITEM["tokens"]).list.sum()  # of a message
 
 
 def checked_columns(rows: pl.LazyFrame, name: str) -> pl.LazyFrame:
@@ -84,51 +87,69 @@ def _faults(column: str, dtype: pl.DataType) -> list[tuple[str, pl.Expr]]:
     return [*faults, (f"it must be a whole number from {low:,} to {high:,}", bad)]
 
 
-def check_content(rows: pl.DataFrame, name: str) -> None:
-    """Checks the messages of some rows that have all the columns."""
+def check_messages(rows: pl.LazyFrame, name: str) -> None:
+    """Checks all but the JSON of rows that have all the columns, in one pass that holds few of them at a time."""
     has_text, added = pl.col("options").is_not_null(), pl.col("added")
-    messages = rows.select("id", "added", text=has_text).filter(added.list.len() > 0).explode("added").unnest("added")
-    blocks = messages.select("id", "blocks").filter(pl.col("blocks").list.len() > 0).explode("blocks")
-    blocks = blocks.select("id", block=pl.col("blocks").struct["id"], tokens=pl.col("blocks").struct["tokens"])
-    checks = (
-        (rows, ~has_text & added.is_null() & pl.col("input_tokens").is_null(), "has no input_tokens and no messages"),
-        (rows, ~has_text & (added.list.len() == 0) & pl.col("base").is_null(), "has no messages"),
-        (rows, ~has_text & (added.list.len() == 0) & (pl.col("keep") == 0), "has no messages"),
-        (messages, pl.col("role").is_null(), "has a message with no role"),
-        (messages, pl.col("text") & pl.col("json").is_null(), "has options, so each of its messages needs json"),
-        (messages, ~pl.col("text") & (pl.col("blocks").list.len().fill_null(0) == 0), "has a message with no blocks"),
-        (blocks, pl.col("block").is_null(), "has a block with no id"),
-        (blocks, ~pl.col("tokens").fill_null(-1).is_between(0, MAX_TOKENS), "has a block of an impossible length"),
-        (blocks.group_by("id").agg(pl.sum("tokens")), pl.col("tokens") > MAX_TOKENS, f"is over {MAX_TOKENS:,} tokens"),
-    )
-    for frame, bad, why in checks:
-        if (faulty := frame.select(pl.col("id").filter(bad).min()).item()) is not None:
-            raise InputError(f"{name}: request {faulty} {why}.")
+
+    def any_message(bad: pl.Expr) -> pl.Expr:
+        return added.list.eval(bad).list.any()
+
+    def any_block(bad: pl.Expr) -> pl.Expr:
+        return any_message(_ITEM["blocks"].list.eval(bad).list.any())
+
+    faults = {
+        "has no input_tokens and no messages": ~has_text & added.is_null() & pl.col("input_tokens").is_null(),
+        "has no messages": ~has_text & (added.list.len() == 0) & (pl.col("base").is_null() | (pl.col("keep") == 0)),
+        "has a message with no role": any_message(_ITEM["role"].is_null()),
+        "has options, so each of its messages needs json": has_text & any_message(_ITEM["json"].is_null()),
+        "has a message with no blocks": ~has_text & any_message(_ITEM["blocks"].list.len().fill_null(0) == 0),
+        "has a block with no id": any_block(_ITEM["id"].is_null()),
+        "has a block of an impossible length": any_block(~_ITEM["tokens"].fill_null(-1).is_between(0, MAX_TOKENS)),
+        f"is over {MAX_TOKENS:,} tokens": added.list.eval(_TOKENS).list.sum() > MAX_TOKENS,
+    }
+    faulty = rows.select("id", **faults).filter(pl.any_horizontal(*faults)).head(1)
+    for request, *found in faulty.collect(engine="streaming").iter_rows():
+        raise InputError(f"{name}: request {request} {list(faults)[found.index(True)]}.")
+
+
+def check_content(rows: pl.DataFrame, name: str) -> None:
+    """Checks the messages and the JSON of some rows that have all the columns."""
+    check_messages(rows.lazy(), name)
+    messages = rows.select("id", json=pl.col("added").list.eval(_ITEM["json"]).list.drop_nulls()).explode("json")
     for frame, column, kind in ((rows, "options", dict), (rows, "tools", object), (messages, "json", object)):
         for request, text in frame.select("id", column).drop_nulls().unique(column, maintain_order=True).iter_rows():
             if not _is_json(text, kind):
                 raise InputError(f"{name}: request {request} has {column} that is not valid JSON, or nests too deep.")
 
 
-def check_chains(rows: pl.LazyFrame, families: Positions, name: str) -> None:
+def check_chains(rows: pl.LazyFrame, sessions: Positions, name: str) -> None:
     """Checks that no prompt adds up past the limit with what it keeps of its bases."""
-    if not rows.select(pl.col("base").count()).collect().item():
+    # Text is weighed so that the largest body is the longest prompt.
+    of_text = _ITEM["json"].str.len_bytes().cast(pl.Int64) * MAX_TOKENS // MAX_BODY_BYTES
+    added, generated = pl.col("added"), pl.col("input_tokens").fill_null(0)
+    sizes = added.list.eval(pl.coalesce(of_text, _TOKENS))
+    # Only in a session that is past the limit as a whole can one prompt be.
+    totals = np.zeros(len(sessions), np.int64)
+    own = rows.select(pl.coalesce(sizes.list.sum(), generated)).collect(engine="streaming")
+    np.add.at(totals, sessions, own.to_series().to_numpy())
+    if not len(places := np.flatnonzero((totals > MAX_TOKENS)[sessions])):
         return
-    of_message = pl.element().struct["blocks"].list.eval(pl.element().struct["tokens"]).list.sum().fill_null(0)
-    sizes = pl.col("added").list.eval(of_message).fill_null(pl.concat_list(pl.col("input_tokens").fill_null(0)))
-    sized = rows.select("id", pl.when(pl.col("added").is_not_null()).then("base"), "keep", sizes=sizes)
-    suspects = sized.collect(engine="streaming").filter(
-        pl.col("sizes").list.sum().sum().over(pl.lit(pl.Series(families))) > MAX_TOKENS
+    suspects = (
+        rows.with_row_index("row")
+        .filter(pl.col("row").is_in(pl.Series(places, dtype=pl.UInt32).implode()))
+        .select("id", pl.when(added.is_not_null()).then("base"), "keep", sizes.fill_null(pl.concat_list(generated)))
+        .collect(engine="streaming")
     )
     ends: dict[int, Any] = {}  # of each prompt: its tokens, its messages, and the same for one message fewer
-    for request, base, keep, added in suspects.iter_rows():
+    for request, base, keep, messages in suspects.iter_rows():
         end = ends.get(base, (0, 0, None))
         while keep is not None and end[1] > keep:
             end = end[2]
-        for tokens in added:
+        for tokens in messages:
             end = (end[0] + tokens, end[1] + 1, end)
         if end[0] > MAX_TOKENS:
-            raise InputError(f"{name}: request {request} is over {MAX_TOKENS:,} tokens with what it keeps of {base}.")
+            limit = f"{MAX_TOKENS:,} tokens or {MAX_BODY_BYTES >> 20} MB"
+            raise InputError(f"{name}: request {request} is over {limit} with what it keeps of {base}.")
         ends[request] = end
 
 
