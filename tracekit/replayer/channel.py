@@ -21,7 +21,10 @@ class Rows(msgspec.Struct, tag=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    zero_unix_ns: int
+    """The run's zero. It is on the monotonic clock, which cannot step, for a worker that shares the driver's."""
+
+    zero_ns: int
+    is_unix: bool = False
 
 
 class Stop(msgspec.Struct, tag=True):

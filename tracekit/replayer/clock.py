@@ -4,18 +4,17 @@ from time import monotonic_ns, time_ns
 
 from tracekit.units import US
 
-_SURE_SAMPLE_NS = 10 * US
 _STEP_NS = 25 * US
 
 
 class Clock:
     __slots__ = ("stepped_ns", "wall_zero_ns", "zero_ns")
 
-    def __init__(self, zero_unix_ns: int | None = None) -> None:
-        self.wall_zero_ns = time_ns() if zero_unix_ns is None else zero_unix_ns
-        _, wall_lead_ns = min(_sample() for _ in range(20))
-        self.zero_ns = self.wall_zero_ns - wall_lead_ns
-        self.stepped_ns = -(1 << 62)  # when a step was last noticed
+    def __init__(self, zero_ns: int | None = None) -> None:
+        """`zero_ns` is on the monotonic clock."""
+        self.zero_ns = monotonic_ns() if zero_ns is None else zero_ns
+        self.wall_zero_ns = self.zero_ns + wall_lead_ns()
+        self.stepped_ns = -(1 << 62)  # when a step was last followed
 
     def now(self) -> int:
         return monotonic_ns() - self.zero_ns
@@ -23,14 +22,24 @@ class Clock:
     def checked_now(self) -> int:
         """The time, after following any step of the wall clock."""
         now_ns = monotonic_ns() - self.zero_ns
-        if abs(time_ns() - self.wall_zero_ns - now_ns) > _STEP_NS:
-            doubt_ns, wall_lead_ns = min(_sample() for _ in range(3))
-            if doubt_ns < _SURE_SAMPLE_NS and abs(self.zero_ns + wall_lead_ns - self.wall_zero_ns) > _STEP_NS:
-                self.wall_zero_ns, self.stepped_ns = self.zero_ns + wall_lead_ns, self.now()
+        if abs(time_ns() - self.wall_zero_ns - now_ns) > _STEP_NS and self.has_stepped():
+            self.wall_zero_ns, self.stepped_ns = self.zero_ns + wall_lead_ns(), self.now()
         return now_ns
+
+    def has_stepped(self) -> bool:
+        """Whether the wall clock has made a step that is not yet followed."""
+        if abs(time_ns() - self.wall_zero_ns - self.now()) <= _STEP_NS:
+            return False
+        doubt_ns, lead_ns = min(_sample() for _ in range(3))
+        return abs(self.zero_ns + lead_ns - self.wall_zero_ns) > _STEP_NS + doubt_ns
+
+
+def wall_lead_ns() -> int:
+    """The wall clock less the monotonic one."""
+    return min(_sample() for _ in range(20))[1]
 
 
 def _sample() -> tuple[int, int]:
-    """How long the sample took, and the wall clock less the monotonic one."""
+    """How long the sample took, and the wall clock's lead."""
     before, wall, after = monotonic_ns(), time_ns(), monotonic_ns()
     return after - before, wall - (before + after) // 2

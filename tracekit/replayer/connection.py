@@ -28,6 +28,8 @@ _MAX_HEAD_BYTES = 1 << 20
 _MOST_HELD = 64
 _LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
 _HANDSHAKE_NS, _PATIENCE_NS = 1500 * US, 100 * MS  # a TLS handshake waits this long for such a gap between sends
+_FULL_BYTES, _UNATTENDED_NS = 32 << 10, 20 * MS  # so much unread may have closed TCP's window; so long, it matters
+_OLD_STAMP_NS = 250 * US
 _TIMESPEC = struct.Struct("qq")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 _unpack_stamp = _TIMESPEC.unpack
@@ -85,6 +87,7 @@ class Connection:
         if events != WRITE:
             self._read()
         if events & WRITE and not self.closed:
+            self._note_hold_up(self._clock.now())
             self._write()
 
     def is_still_open(self) -> bool:
@@ -186,7 +189,7 @@ class Connection:
             self._pool.kernel_stamps &= bool(ancillary) or not (data and self.exchange)
         if data:
             is_one_event = data.find(b"\n\n") == len(data) - 4
-            blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns)
+            blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns, size)
             self._read_ns = read_ns
             self._may_hold -= 1 if is_one_event else data.count(b"\n\n")
             # Events in mid-stream have their times already, and cost less decoded together when reading allows.
@@ -195,6 +198,9 @@ class Connection:
                     self._pool.holding.append((read_ns, self))
                 self._held += (data, at_ns, read_ns, blind_ns)
             else:
+                # A step back since this round began makes a new stamp look old.
+                if read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped():
+                    at_ns, blind_ns = NEVER, read_ns - self._lane.quiet_ns
                 self.catch_up()
                 self._held += (data, at_ns, read_ns, blind_ns)
                 self.catch_up()
@@ -282,12 +288,20 @@ class Connection:
         exchange.body = BodyReader(exchange.request.api, self._status)
         return exchange.body
 
-    def _blind_ns(self, at_ns: int, read_ns: int) -> int:
+    def _blind_ns(self, at_ns: int, read_ns: int, size: int) -> int:
         """A read's stamp is that of its last bytes. How much earlier can the others have come, unseen?"""
+        if size >= _FULL_BYTES:
+            self._note_hold_up(read_ns)
         segments, expected = self._transport.segments_received(), self._segments
         self._segments = segments or 0
         came_together = segments is not None and segments <= expected and at_ns <= read_ns
         return 0 if came_together else min(at_ns, read_ns) - max(self._lane.quiet_ns, self._read_ns)
+
+    def _note_hold_up(self, now_ns: int) -> None:
+        """While a full socket is left alone the server waits, so what comes after has true stamps and is still late."""
+        unattended_ns = now_ns - max(self._lane.quiet_ns, self._read_ns)
+        if unattended_ns > _UNATTENDED_NS and self.exchange:
+            self.exchange.held_up_ns += unattended_ns
 
     def _choose_priority(self, exchange: Exchange, reply: Reply) -> None:
         """A stream is urgent until its first token and again near its end."""

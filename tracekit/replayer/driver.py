@@ -110,10 +110,14 @@ class Driver:
                 self._selector.unregister(self._channels.pop(number).socket)
 
     def _start(self) -> None:
-        self._info.start_unix_ns = time.time_ns() + _START_NS
-        self._clock = Clock(self._info.start_unix_ns)
+        clock = self._clock = Clock(time.monotonic_ns() + _START_NS)
+        self._info.start_unix_ns = clock.wall_zero_ns
         for number, channel in self._channels.items():
-            channel.post(Start(self._info.start_unix_ns + self._workers[number].info.clock_offset_ns))
+            worker = self._workers[number].info
+            remote = Start(clock.wall_zero_ns + worker.clock_offset_ns, is_unix=True)
+            channel.post(Start(clock.zero_ns) if worker.node == "local" else remote)
+            while channel.send_some():  # now, since the disk may be slow
+                pass
         self._store(self._writer.write_info, self._info)
         self._scraper.start()
 

@@ -26,7 +26,7 @@ class Exchange:
     __slots__ = (
         *("body", "chunk_columns", "fault", "http_status", "request", "seq"),
         *("begun_ns", "end_ns", "first_answer_ns", "first_token_ns", "last_token_ns", "sent_ns", "upload_end_ns"),
-        *("_first_in_doubt", "_last_by_choice", "_last_in_doubt", "longest_stall_ns", "merged_chunks"),
+        *("_first_in_doubt", "_last_by_choice", "_last_in_doubt", "held_up_ns", "longest_stall_ns", "merged_chunks"),
     )
 
     def __init__(self, request: Request, chunk_columns: Columns) -> None:
@@ -36,6 +36,7 @@ class Exchange:
         self.http_status: int | None = None
         self.fault: Fault | None = None
         self.seq = self.merged_chunks = self.longest_stall_ns = self.begun_ns = self.end_ns = 0
+        self.held_up_ns = 0  # how long a full socket, left unattended, may have kept the server waiting
         self.sent_ns: int | None = None
         self.upload_end_ns: int | None = None
         self.first_token_ns: int | None = None
@@ -131,8 +132,8 @@ class Exchange:
         stage = "connect_timeout" if self.sent_ns is None else "timeout" if self.upload_end_ns else "upload_timeout"
         hang_up_ns = self.request.hang_up_ns
         return min(
-            (heard_ns + deadlines.silence_ns, stage),
-            (start_ns + deadlines.total_ns, "too_long"),
+            (heard_ns + deadlines.silence_ns + self.held_up_ns, stage),
+            (start_ns + deadlines.total_ns + self.held_up_ns, "too_long"),
             (NEVER if hang_up_ns is None else start_ns + hang_up_ns, "hung_up"),
         )
 
@@ -142,7 +143,7 @@ class Exchange:
 
     @property
     def flagged(self) -> bool:
-        return self._first_in_doubt or self._last_in_doubt
+        return self._first_in_doubt or self._last_in_doubt or self.held_up_ns > 0
 
     @property
     def output_tokens(self) -> int | None:

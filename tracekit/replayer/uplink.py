@@ -7,6 +7,7 @@ from collections import deque
 import msgspec
 
 from tracekit.replayer.channel import Channel, Part, Rows, Start, Stop, Tally, WantRows
+from tracekit.replayer.clock import wall_lead_ns
 from tracekit.replayer.plan import Lap, Plan, Row
 from tracekit.replayer.poller import READ, Poller
 from tracekit.replayer.schedule import Schedule
@@ -22,7 +23,7 @@ class Uplink:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.plan: Plan | None = None
-        self.zero_unix_ns: int | None = None
+        self.zero_ns: int | None = None  # on the monotonic clock
         self.stopped = self.has_news = False
         self.tally = Tally()
         self._lines: deque[tuple[int, bytes]] = deque()  # each with its lap
@@ -55,7 +56,7 @@ class Uplink:
                 case Plan():
                     self.plan = message
                 case Start():
-                    self.zero_unix_ns = message.zero_unix_ns
+                    self.zero_ns = message.zero_ns - (wall_lead_ns() if message.is_unix else 0)
                 case Stop():
                     self.stopped = True
 

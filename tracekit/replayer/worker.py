@@ -42,9 +42,9 @@ def work(channel: Channel) -> None:
             if not uplink.step(schedule, 0) and schedule.wants_rows(0):
                 uplink.wait()
         channel.post(Ready())
-        while uplink.zero_unix_ns is None and not uplink.stopped:
+        while uplink.zero_ns is None and not uplink.stopped:
             uplink.wait()
-        loop, began_ns = Loop(plan, schedule, prompts, uplink, Clock(uplink.zero_unix_ns)), time.process_time_ns()
+        loop, began_ns = Loop(plan, schedule, prompts, uplink, Clock(uplink.zero_ns)), time.process_time_ns()
         loop.run()
     kernel_stamps = all(pool.kernel_stamps for pool in loop.client.pools)
     channel.post(Done(schedule.left_rows_out, kernel_stamps, time.process_time_ns() - began_ns))
