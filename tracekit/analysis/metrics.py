@@ -87,8 +87,9 @@ def hit_ratio(cached: str = "cached_tokens", prompt: str = "input_tokens") -> pl
 
 
 def ideal_hit_ratio() -> pl.Expr:
-    """The hit ratio of a cache that never evicts."""
-    return hit_ratio("ideal_cached_tokens", "asked_input_tokens").alias("ideal_hit_ratio")
+    """The hit ratio of a cache that never evicts, over the requests for which that is known."""
+    asked = pl.col("asked_input_tokens").filter(pl.col("ideal_cached_tokens").is_not_null()).sum()
+    return pl.when(asked > 0).then(pl.sum("ideal_cached_tokens") / asked).alias("ideal_hit_ratio")
 
 
 def at_ns() -> pl.Expr:

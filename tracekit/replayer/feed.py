@@ -1,8 +1,11 @@
 """Reads a trace in batches, and deals its rows to the workers as they ask for them."""
 
 import itertools
+import secrets
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,11 +19,16 @@ from tracekit.trace.cache import IdealCache
 from tracekit.trace.content import IS_REPLAYED
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
+from tracekit.trace.scratch import Scratch
+from tracekit.units import SECOND
 from tracekit.wire.apis import APIS
 from tracekit.wire.carry import CannotCarryError, carry_message, carry_options
 from tracekit.wire.jsonio import dumps, loads
 
 _ROWS_AT_A_TIME = 8192  # so that the driver's bursts of work, which can take the loop's core, are short
+_TEXT_ROWS_AT_A_TIME = 1024
+# Earlier prompts' blocks take about 4 KB a row. The disk is slower, so a minute's worth stays in memory, within limits.
+_REMEMBERED_BYTES_PER_RATE, _LEAST_REMEMBERED, _MOST_REMEMBERED = 60 * 4096, 16 << 20, 1 << 30
 _ROWS_PER_MESSAGE = 512
 _BYTES_PER_MESSAGE = 256 << 10
 _SENT_COLUMNS = [name for name in Row.__struct_fields__ if name != "lap"]
@@ -105,15 +113,13 @@ class Feed:
 
     def _rows(self) -> Iterator[pl.DataFrame]:
         selection, read, begun = self._selection, 0, 0
-        blocker, cache = Blocker(b""), IdealCache(holds_replies=selection.live_history)
         starts_ns = np.empty(len(self._size), np.int64)
-        for rows in (part for batch in self._trace.batches() for part in batch.iter_slices(_ROWS_AT_A_TIME)):
+        for rows, ideal in self._with_ideal_hits():
             family = self._family[read : read + rows.height]
             read += rows.height
             numbers, firsts = np.unique(family, return_index=True)
             starts_ns[numbers[numbers >= begun]] = rows["arrival_ns"].to_numpy()[firsts[numbers >= begun]]
             begun = max(begun, int(numbers[-1]) + 1)
-            ideal = cache.hit_tokens(blocker.convert(rows))
             primed = pl.col("id").replace_strict(selection.primed_tokens, default=None, return_dtype=pl.Int64)
             yield carried(rows, selection.api, self._trace.name).with_columns(
                 measured=pl.col("measured") & (pl.col("arrival_ns") >= selection.measure_from_ns),
@@ -122,6 +128,21 @@ class Feed:
                 family_start_ns=starts_ns[family],
                 ideal_cached_tokens=pl.max_horizontal(ideal, primed) if selection.primed_tokens else ideal,
             )
+
+    def _with_ideal_hits(self) -> Iterator[tuple[pl.DataFrame, pl.Series]]:
+        cache, knows_the_past = IdealCache(holds_replies=self._selection.live_history), True
+        rate = len(self._trace) * self._load.speed * SECOND / max(self._trace.duration_ns, 1)
+        room = int(np.clip(rate * _REMEMBERED_BYTES_PER_RATE, _LEAST_REMEMBERED, _MOST_REMEMBERED))
+        with closing(Scratch(room, sys.maxsize)) as scratch:
+            blocker = Blocker(secrets.token_bytes(32), scratch)
+            for batch in self._trace.batches():
+                for rows in batch.iter_slices(_TEXT_ROWS_AT_A_TIME if batch["options"].count() else _ROWS_AT_A_TIME):
+                    hits = pl.Series(dtype=pl.Int64).clear(rows.height)
+                    try:
+                        hits = cache.hit_tokens(blocker.convert(rows)) if knows_the_past else hits
+                    except OSError:  # no room for temporary files, which is no reason to stop the load
+                        knows_the_past = False
+                    yield rows, hits
 
 
 def carried(rows: pl.DataFrame, api: str | None, name: str) -> pl.DataFrame:

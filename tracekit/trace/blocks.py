@@ -5,6 +5,7 @@ remaining tokens are shared among its new pieces.
 """
 
 import hashlib
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -75,10 +76,11 @@ class _Run(NamedTuple):
 
 
 class Blocker:
-    """Takes a trace's rows in order."""
+    """Takes a trace's rows in order. Without a `scratch`, it holds them all in memory."""
 
     def __init__(self, key: bytes, scratch: Scratch | None = None) -> None:
-        self._key, scratch = hashlib.sha256(key).digest(), scratch or Scratch()
+        self._key = hashlib.sha256(key).digest()
+        self._scratch = scratch = scratch or Scratch(sys.maxsize)
         self._prompts = Table[_Prompt](scratch, _size, _split, _joined)
         self._runs = Table[_Run](scratch, lambda run: 400 + 16 * len(run.sums))  # by the id before and the first sum
 
@@ -87,6 +89,7 @@ class Blocker:
         has_text = rows["options"].is_not_null()
         if not has_text.any():
             return rows
+        self._scratch.settle()
         converted = [self._convert(row) for row in rows.filter(has_text).iter_rows(named=True)]
         messages = [message for _, added in converted for message in added]
         added = added_column(

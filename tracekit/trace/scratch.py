@@ -62,7 +62,7 @@ class Scratch:
         if not self.files or self.files[0].execute(size).fetchone()[0] >= self._most_disk_bytes // 2:
             if len(self.files) == 2:
                 self.files.pop().close()
-            self.files.insert(0, sqlite3.connect(""))
+            self.files.insert(0, sqlite3.connect("", check_same_thread=False))
             self.files[0].execute("PRAGMA journal_mode = OFF")
             for number in range(len(self.tables)):
                 self.files[0].execute(f"CREATE TABLE t{number} (key INTEGER PRIMARY KEY, value BLOB)")
