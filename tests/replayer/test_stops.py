@@ -88,6 +88,23 @@ def test_an_interrupt_keeps_and_reports_all_that_was_done(tmp_path, number):
     assert open_run(tmp_path / "run").info.ended == "interrupted"
 
 
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "import polars as pl; pl.List.__init__ = interrupt; pl.Series([[1]]).dtype",
+        "import time; type('Dropped', (), {'__del__': interrupt})(); time.sleep(20)",
+    ],
+)
+def test_an_interrupt_inside_a_library_or_a_finalizer_is_still_one(mishap):
+    program = f"""
+import signal, tracekit.cli, tracekit.__main__
+def interrupt(*_): signal.raise_signal(signal.SIGTERM)
+def app(**_): {mishap}
+tracekit.cli.app = app
+tracekit.__main__.main()"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 130
+
+
 def test_a_killed_run_is_readable_says_so_and_leaves_no_process(tmp_path, cli):
     with replaying(tmp_path, [0, 3600 * SECOND]) as process:
         until(lambda: (tmp_path / "run/server").exists() and open_run(tmp_path / "run").requests.collect().height)
