@@ -6,14 +6,18 @@ import signal
 import time
 
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 
 import tracekit
 from tests.replayer.scripted import Scripted, delta, prompt_tokens
 from tracekit.errors import InputError, TracekitError
 from tracekit.jobs.replay import InterruptAfterRuns
+from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.secrets import error_without
+from tracekit.replayer.survey import Survey
 from tracekit.run.write import RunWriter
+from tracekit.trace.read import Trace
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.jsonio import dumps, loads
 
@@ -63,6 +67,15 @@ def test_a_chain_that_adds_up_past_the_token_limit_is_refused():
         tracekit.dry_run(chain(keep=2))
 
 
+def test_a_generated_turn_does_not_hide_the_chain_before_it():
+    long = [{"role": "user", "blocks": [{"id": 0, "tokens": 15**6}]}]
+    columns = {"arrival_ns": [0, 1, 2], "input_tokens": [5, 9, 20], "base": [None, None, 1], "session": "a"}
+    chain = pl.DataFrame(columns | {"added": [long, None, long]})
+    assert tracekit.dry_run(chain)["requests"] == 3
+    with pytest.raises(InputError, match="request 2 is over"):
+        tracekit.dry_run(chain.with_columns(parents=pl.Series([None, 0, None])))
+
+
 def test_text_that_adds_up_past_the_body_limit_is_neither_replayed_nor_exported(tmp_path):
     message = pl.Series([[{"role": "user", "json": f'"{"x" * (1 << 20)}"'}]]).new_from_index(0, 300)
     turn = pl.int_range(300)
@@ -80,6 +93,17 @@ def test_the_end_of_a_long_trace_is_checked_before_the_run(tokens, fault):
     trace = pl.select(arrival_ns=row, base=pl.when(row == last).then(0), added=pl.concat_list(message))
     with pytest.raises(InputError, match=f"request 200000 {fault}"):
         tracekit.dry_run(trace)
+
+
+@pytest.mark.parametrize("column", ["session", "group", "model", "options", "measured"])
+def test_damage_to_any_column_is_refused_before_the_run(tmp_path, column):
+    values = {"options": pl.lit(None, pl.String), "measured": True}.get(column, pl.lit("a"))
+    ONE_ROW.with_columns(**{column: values}).write_parquet(path := tmp_path / "torn.parquet")
+    with path.open("r+b") as file:
+        file.seek(pq.read_metadata(path).row_group(0).column(3).data_page_offset)
+        file.write(b"\xff" * 12)
+    with pytest.raises(InputError, match="not a whole Parquet trace"):
+        assert Survey(Trace(path), ReplayOptions(), None).trace.families.size
 
 
 def test_a_rejected_body_need_not_fit_the_other_api(replay, sim_url):

@@ -20,7 +20,6 @@ from tracekit.wire.api import text_of
 from tracekit.wire.apis import APIS
 from tracekit.wire.jsonio import dumps, loads
 
-_CHECKED_WHOLE_ROWS = 200_000  # of a longer trace without text, only the columns that make the prompts are read first
 _JOINED_WITHIN_NS = 600 * SECOND  # a session that was silent for longer is unlikely to have been in the cache
 _JOINED_WITHIN_ROWS = 50_000
 
@@ -60,12 +59,15 @@ class Survey:
         )
         with trace.reading():
             self.kinds = [Kind(*values) for values in kinds.collect(engine="streaming").iter_rows()]
+            # With these, every column has been read once, so no damage is first met in mid-run.
+            rest = trace.columns("options", "tools", "reply", "group", "tokens_source", "measured")
+            has_json = rest.select(pl.all().max()).collect(engine="streaming").row(0)[:2] != (None, None)
         if not self.kinds:
             raise InputError(f"{trace.name} has no request to send{' within --duration' if duration_ns else ''}.")
         planned_s = min(self._until_ns, trace.duration_ns) / options.speed_factor / SECOND
         self.output_tokens_per_s = sum(kind.output_tokens for kind in self.kinds) / max(planned_s, 1)
         trace.check_prompts()
-        if len(trace) <= _CHECKED_WHOLE_ROWS or any(kind.with_text for kind in self.kinds):
+        if has_json:
             for rows in trace.batches(generate=False):
                 carried(rows, api, trace.name)
 

@@ -98,7 +98,7 @@ class Trace:
         with self.reading():
             check_messages(self.columns(*DTYPES), self.name)
             if len(self._bases.children) and "added" in self._present:
-                check_chains(self.columns(*DTYPES), self._sessions, self.name)
+                check_chains(self.columns(*DTYPES), self._sessions, self._generated_at, self.name)
 
     @cached_property
     def digest(self) -> str:
@@ -211,21 +211,20 @@ class Trace:
         session, stored = pl.col("session"), self.columns("session")
         if "session" not in self._present:
             return self._first_connected
-        if stored.select(session.has_nulls()).collect(engine="streaming").item():
-            session = session.fill_null(pl.Series(self.ids[self._first_connected]).cast(pl.String))
-        return first_alike(_array(stored, session.hash()))
+        with self.reading():
+            if stored.select(session.has_nulls()).collect(engine="streaming").item():
+                session = session.fill_null(pl.Series(self.ids[self._first_connected]).cast(pl.String))
+            return first_alike(_array(stored, session.hash()))
 
     @cached_property
-    def _continuations(self) -> tuple[Positions, Ints, Ints] | None:
+    def _continuations(self) -> tuple[Positions, Ints, Ints]:
         """For each row, the first parent if it can hold that one's conversation, else -1; and all rows' lengths."""
         rows, parents = self._parents
-        if not len(rows):
-            return None
         prompts, replies = (
             _array(self.columns(name), pl.col(name).fill_null(0).cast(pl.Int32))
             for name in ("input_tokens", "output_tokens")
         )
-        holds = np.r_[True, rows[1:] != rows[:-1]] & (parents < rows) & (prompts[parents] > 0)
+        holds = np.r_[True, rows[1:] != rows[:-1]][: len(rows)] & (parents < rows) & (prompts[parents] > 0)
         holds &= (prompts[rows] >= prompts[parents] + replies[parents]) & ~self._has_text()[parents]
         holds &= self._sessions[rows] == self._sessions[parents]
         continued = np.full(len(self), -1, np.int32)
@@ -238,10 +237,16 @@ class Trace:
         sums = self.columns("arrival_ns", "input_tokens", "output_tokens").select((pl.all() % 1_000_003).sum())
         return key_of(repr((len(self), sums.collect(engine="streaming").row(0))))
 
+    def _generated_at(self, place: int) -> tuple[int | None, list[int]]:
+        continued, prompts, replies = self._continuations
+        if (parent := continued[place]) < 0:
+            return None, [int(prompts[place])]
+        return int(self.ids[parent]), [int(replies[parent]), int(prompts[place] - prompts[parent] - replies[parent])]
+
     def _with_generated(self, rows: pl.DataFrame, start: int) -> pl.DataFrame:
         ids, tokens = rows["id"].to_numpy(), rows["input_tokens"].fill_null(0).to_numpy()
         base, reply_tokens, continues = np.zeros_like(ids), np.zeros_like(ids), np.zeros(len(ids), np.bool_)
-        if self._continuations:
+        if len(self._parents.children):
             continued, prompts, replies = self._continuations
             parent = continued[start : start + len(ids)]
             continues, base, reply_tokens = parent >= 0, self.ids[parent], replies[parent].astype(np.int64)

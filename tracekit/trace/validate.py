@@ -1,5 +1,6 @@
 """Checks on a trace's types and values. Rows are counted from 0, in the file's order, as polars counts them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,7 @@ def check_messages(rows: pl.LazyFrame, name: str) -> None:
         "has a message with no role": any_message(_ITEM["role"].is_null()),
         "has options, so each of its messages needs json": has_text & any_message(_ITEM["json"].is_null()),
         "has a message with no blocks": ~has_text & any_message(_ITEM["blocks"].list.len().fill_null(0) == 0),
+        "has a message with json, so it needs options": ~has_text & any_message(_ITEM["json"].is_not_null()),
         "has a block with no id": any_block(_ITEM["id"].is_null()),
         "has a block of an impossible length": any_block(~_ITEM["tokens"].fill_null(-1).is_between(0, MAX_TOKENS)),
         f"is over {MAX_TOKENS:,} tokens": added.list.eval(_TOKENS).list.sum() > MAX_TOKENS,
@@ -122,30 +124,32 @@ def check_content(rows: pl.DataFrame, name: str) -> None:
                 raise InputError(f"{name}: request {request} has {column} that is not valid JSON, or nests too deep.")
 
 
-def check_chains(rows: pl.LazyFrame, sessions: Positions, name: str) -> None:
-    """Checks that no prompt adds up past the limit with what it keeps of its bases."""
+def check_chains(
+    rows: pl.LazyFrame, sessions: Positions, generated: Callable[[int], tuple[int | None, list[int]]], name: str
+) -> None:
+    """Checks that no prompt adds up past the limit with what it keeps of its bases.
+
+    `generated` gives the base, and the tokens of each message, that the row at some place will be given.
+    """
     # Text is weighed so that the largest body is the longest prompt.
     of_text = _ITEM["json"].str.len_bytes().cast(pl.Int64) * MAX_TOKENS // MAX_BODY_BYTES
-    added, generated = pl.col("added"), pl.col("input_tokens").fill_null(0)
-    sizes = added.list.eval(pl.coalesce(of_text, _TOKENS))
+    sizes = pl.col("added").list.eval(pl.coalesce(of_text, _TOKENS))
     # Only in a session that is past the limit as a whole can one prompt be.
     totals = np.zeros(len(sessions), np.int64)
-    own = rows.select(pl.coalesce(sizes.list.sum(), generated)).collect(engine="streaming")
+    own = rows.select(pl.coalesce(sizes.list.sum(), "input_tokens", 0)).collect(engine="streaming")
     np.add.at(totals, sessions, own.to_series().to_numpy())
     if not len(places := np.flatnonzero((totals > MAX_TOKENS)[sessions])):
         return
-    suspects = (
-        rows.with_row_index("row")
-        .filter(pl.col("row").is_in(pl.Series(places, dtype=pl.UInt32).implode()))
-        .select("id", pl.when(added.is_not_null()).then("base"), "keep", sizes.fill_null(pl.concat_list(generated)))
-        .collect(engine="streaming")
-    )
-    ends: dict[int, Any] = {}  # of each prompt: its tokens, its messages, and the same for one message fewer
-    for request, base, keep, messages in suspects.iter_rows():
+    suspects = rows.with_row_index("row").filter(pl.col("row").is_in(pl.Series(places, dtype=pl.UInt32).implode()))
+    suspects = suspects.select("row", "id", "base", "keep", sizes, pl.col("options").is_not_null())
+    ends: dict[int | None, Any] = {}  # of each prompt: its tokens, its messages, and the same for one message fewer
+    for place, request, base, keep, messages, has_text in suspects.collect(engine="streaming").iter_rows():
+        if messages is None and not has_text:
+            (base, messages), keep = generated(place), None
         end = ends.get(base, (0, 0, None))
         while keep is not None and end[1] > keep:
             end = end[2]
-        for tokens in messages:
+        for tokens in messages or ():
             end = (end[0] + tokens, end[1] + 1, end)
         if end[0] > MAX_TOKENS:
             limit = f"{MAX_TOKENS:,} tokens or {MAX_BODY_BYTES >> 20} MB"
