@@ -183,9 +183,12 @@ vllm:num_requests_waiting{engine="1"} 3
 vllm:num_requests_waiting_by_reason{reason="x"} 5
 vllm:kv_cache_usage_perc{engine="0"} 0.2
 vllm:kv_cache_usage_perc{engine="1"} 0.4
+vllm:num_requests_waiting{engine="2"} NaN
+vllm:kv_cache_usage_perc{engine="2"} +Inf
 sglang:num_running_reqs{priority=""} 7
 sglang:num_running_reqs{priority="1"} 7
 """
+    page += f"vllm:prefix_cache_hits_total {10**400}"
     assert read_metrics(page) == pytest.approx({"waiting": 5, "kv_usage": 0.3, "running": 7})
 
 

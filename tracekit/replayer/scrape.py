@@ -1,6 +1,7 @@
 """Reads each server's own queue and cache figures from /metrics, once a second, beside the run."""
 
 import asyncio
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def read_metrics(page: str) -> dict[str, float]:
         for sample in family.samples:
             # SGLang repeats its figures for each priority, and can for each rank of one engine.
             is_repeat = sample.labels.get("priority") or sample.labels.get("tp_rank", "0") != "0"
-            if sample.name in _COLUMN_OF and not is_repeat:
+            if sample.name in _COLUMN_OF and not is_repeat and 0 <= sample.value <= sys.maxsize:
                 values[_COLUMN_OF[sample.name]].append(float(sample.value))
     return {column: sum(found) / (len(found) if column == "kv_usage" else 1) for column, found in values.items()}
 
