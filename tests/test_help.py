@@ -54,3 +54,8 @@ def test_a_report_stands_for_its_run_and_other_paths_get_a_hint(tmp_path):
         tracekit.report(tmp_path)
     with pytest.raises(tracekit.InputError, match="tracekit inspect"):
         tracekit.report(trace)
+
+
+def test_the_words_of_an_unquoted_header_are_not_repeated(cli):
+    said = cli("replay", "t.parquet", "--header", "Authorization:", "Bearer", "sk-secret", status=2).stderr
+    assert ("in quotes" in said, "sk-secret" in said) == (True, False)

@@ -8,6 +8,12 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_extra_args = "--header" in args  # or the parser would repeat them, and they may be its key
+        if super().parse_args(ctx, args) and not ctx.resilient_parsing:
+            ctx.fail("Too many arguments. Put each --header in quotes, like 'X-Team: search'.")
+        return []
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = (
             ("Arguments", param, (param.display_name_raw, param.help or ""))
