@@ -128,6 +128,18 @@ def test_a_command_is_recorded_from_a_running_event_loop_and_its_failure_is_repo
     assert read_trace(tmp_path / "t")["api"].to_list() == ["chat", "messages"]
 
 
+def test_a_first_ctrl_c_while_the_trace_is_written_does_not_stop_that(tmp_path, sim_url, monkeypatch):
+    def interrupted(journal):
+        signal.raise_signal(signal.SIGINT)
+        return read_journal(journal)
+
+    monkeypatch.setattr("tracekit.jobs.record.read_journal", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tracekit.record(tmp_path / "t", upstream=sim_url, command=[sys.executable, "-c", APP, body("hi").decode()])
+    assert os.listdir(tmp_path) == ["t"]
+    assert read_trace(tmp_path / "t").height == 2
+
+
 def test_a_recording_of_nothing_ends_on_time_and_leaves_no_file(tmp_path, upstream):
     with pytest.raises(tracekit.TracekitError, match="Nothing was recorded"):
         tracekit.record(tmp_path / "t", upstream=upstream.url, duration="50ms", command=["sleep", "100"])

@@ -11,6 +11,7 @@ import polars as pl
 
 from tracekit.analysis.view import counted
 from tracekit.errors import InputError, TracekitError
+from tracekit.jobs.interrupts import Interrupts
 from tracekit.outputs import StrPath
 from tracekit.sockets import allow_open_files, listen, url_of
 from tracekit.terminal import notice
@@ -116,7 +117,8 @@ def _record_traffic(
     origin |= {} if no_text else {"upstream": url.origin, "began_unix_s": int(time.time())}
     settings = Settings(str(journal), not no_text, share, max_requests, session_header)
 
-    with listen(host, (0 if command else DEFAULT_PORT) if port is None else port) as listener:
+    port = (0 if command else DEFAULT_PORT) if port is None else port
+    with listen(host, port) as listener, Interrupts() as interrupts:
         if url.port == listener.getsockname()[1] and url.host in (host, "localhost", "127.0.0.1", "::1", "0.0.0.0"):
             raise InputError("--upstream is the recorder's own address. Choose another --port.")
         _start_journal(journal, origin)
@@ -128,8 +130,11 @@ def _record_traffic(
             notice(f"Recording what goes to {url!r}." + ("" if command else " Stop with Ctrl-C."))
             notice(f"  OPENAI_BASE_URL={address}/v1\n  ANTHROPIC_BASE_URL={address}")
             status = watch(recording, address, command, duration_ns, max_requests)
+            interrupts.defer_first()
         finally:
             sealed = _seal(recording, journal, path, origin)
+    if interrupts.came:
+        raise KeyboardInterrupt
     if status:
         raise TracekitError(f"{command[0]} ended with status {status}.")
     if not sealed:

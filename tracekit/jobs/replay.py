@@ -1,8 +1,6 @@
 """Replays a trace against a server, into a run folder."""
 
 import re
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import polars as pl
 
 from tracekit.analysis.slo import parse_slos
 from tracekit.errors import InputError
+from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server
 from tracekit.outputs import StrPath, claim, whole_folder
@@ -83,7 +82,7 @@ def replay(
         reports = stack.enter_context(_kept_if_interrupted())
         folder = stack.enter_context(claim(output or new_folder(label), force=force, ours=_is_ours, inputs=inputs))
         for number in range(1, (repeat or 1) + 1):
-            with _Interrupts() as interrupts:
+            with Interrupts() as interrupts:
                 with _workers(chosen) as workers:  # first, so that they start while the trace is read
                     if number == 1:
                         job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
@@ -114,7 +113,7 @@ def replay_step(
     """One run inside a folder that the caller has claimed: its report, and whether Ctrl-C came."""
     chosen = ReplayOptions(**options)
     target = Target(chosen)
-    with _Interrupts() as interrupts:
+    with Interrupts() as interrupts:
         with _workers(chosen) as workers:
             job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
             job.run(workers, run, interrupts, new_parent)
@@ -138,21 +137,6 @@ def _kept_if_interrupted() -> Iterator[list[Report]]:
         if reports:
             raise InterruptAfterRuns(reports) from None
         raise
-
-
-class _Interrupts(ExitStack):
-    came = False
-
-    def defer_first(self) -> None:
-        """From now on the first Ctrl-C or SIGTERM is only noted, so that the run ends whole. A second is immediate."""
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
-
-    def _note(self, *_: object) -> None:
-        if self.came:
-            raise KeyboardInterrupt
-        self.came = True
 
 
 def _is_ours(path: Path) -> bool:
@@ -197,7 +181,7 @@ class _Job:
         if self.shows_progress:
             notice(message)
 
-    def run(self, workers: list[Worker], folder: Path, interrupts: _Interrupts, new_parent: NewParent) -> Ending:
+    def run(self, workers: list[Worker], folder: Path, interrupts: Interrupts, new_parent: NewParent) -> Ending:
         options, secrets = self.options, self.target.secrets
         setup = prepare(options, self.target, self.survey, self.say)
         load = Load(
