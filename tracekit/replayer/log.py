@@ -13,7 +13,7 @@ from tracekit.units import MS
 _PART_NS = 1000 * MS
 _PART_GROUPS = 16  # closing a part takes time for each row group in it
 _OVERDUE_NS = 100 * MS
-_COLUMNS_FROM_THE_SERVER = ("text", "data", "response_id", "finish_reason")
+_COLUMNS_FROM_THE_SERVER = ("text", "data", "response_id", "finish_reason", "model")
 _UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]

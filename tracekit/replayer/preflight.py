@@ -14,7 +14,7 @@ from tracekit.replayer.corpus import read_corpus
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Deadlines, Endpoint, Row, Wording, template_key
 from tracekit.replayer.probe import Listing, Probe, list_models, streams_without_acks
-from tracekit.replayer.secrets import error_without
+from tracekit.replayer.secrets import error_without, json_without
 from tracekit.replayer.survey import Survey
 from tracekit.replayer.target import Target
 from tracekit.run.schema import TargetInfo
@@ -83,7 +83,7 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
         server=wording.profile.name,
         context_tokens=context_tokens,
         cached_tokens_flag=wording.profile.cached_tokens_flag,
-        templates=msgspec.to_builtins(wording.templates),
+        templates=json_without(target.secrets, msgspec.json.encode(wording.templates)),
     )
     return Setup(endpoints, wording, deadlines, info, primed_tokens)
 
