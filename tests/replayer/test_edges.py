@@ -49,6 +49,21 @@ def test_a_key_that_is_cut_with_its_message_stays_hidden(replay, monkeypatch):
         assert replay({}, server.url).requests.select("error", "model").row(0) == ("x" * 1960 + "[hidden]", "m?")
 
 
+def test_a_key_in_a_listed_models_name_is_in_no_file(replay, monkeypatch):
+    monkeypatch.setenv("TRACEKIT_API_KEY", KEY)
+    with Scripted(models=[{"id": f"for-{KEY}"}]) as server:
+        run = replay({}, server.url)
+    assert run.requests.select("status", "model").row(0) == ("ok", "for-[hidden]")
+    assert KEY not in (run.report.path / "run.json").read_text() + str(run.report.figures)
+
+
+def test_a_message_with_both_text_and_blocks_opens_and_is_not_sent_without_options():
+    rows = ONE_ROW.with_columns(added=pl.Series([[HELLO[0] | {"blocks": [{"id": 1, "tokens": 40}]}]]))
+    assert tracekit.read_trace(rows)["added"][0][0]["json"] == HELLO[0]["json"]
+    with pytest.raises(InputError, match="request 0 has a message with json, so it needs options"):
+        tracekit.dry_run(rows)
+
+
 def test_json_as_deep_as_can_be_read_can_be_written():
     deep = b'{"a":[1,"b",' * 510 + b"{}" + b'],"c":null}' * 510
     assert dumps(loads(deep)) == deep

@@ -89,7 +89,6 @@ def test_a_chain_of_100_000_turns_opens():
         (frame(options=["{}", "[", "{}"]), "request 1 has options that is not valid JSON"),
         (frame(options=["{}", "{}", '{"a":' * 5000 + "1" + "}" * 5000]), "request 2 has options"),
         (frame(added=[[{"role": "user"}]] * 3), "request 0 has a message with no blocks"),
-        (frame(added=[[{"role": "tool", "json": "1", "blocks": [{"id": 1, "tokens": 1}]}]] * 3), "needs options"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_file_and_row(tmp_path, rows, message):

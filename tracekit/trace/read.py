@@ -96,7 +96,7 @@ class Trace:
     def check_prompts(self) -> None:
         """Check every row's messages and whole length, which is much quicker than reading the rows."""
         with self.reading():
-            check_messages(self.columns(*DTYPES), self.name)
+            check_messages(self.columns(*DTYPES), self.name, to_render=True)
             if len(self._bases.children) and "added" in self._present:
                 check_chains(self.columns(*DTYPES), self._sessions, self._generated_at, self.name)
 

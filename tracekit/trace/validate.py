@@ -88,7 +88,7 @@ def _faults(column: str, dtype: pl.DataType) -> list[tuple[str, pl.Expr]]:
     return [*faults, (f"it must be a whole number from {low:,} to {high:,}", bad)]
 
 
-def check_messages(rows: pl.LazyFrame, name: str) -> None:
+def check_messages(rows: pl.LazyFrame, name: str, *, to_render: bool = False) -> None:
     """Checks all but the JSON of rows that have all the columns, in one pass that holds few of them at a time."""
     has_text, added = pl.col("options").is_not_null(), pl.col("added")
 
@@ -104,11 +104,12 @@ def check_messages(rows: pl.LazyFrame, name: str) -> None:
         "has a message with no role": any_message(_ITEM["role"].is_null()),
         "has options, so each of its messages needs json": has_text & any_message(_ITEM["json"].is_null()),
         "has a message with no blocks": ~has_text & any_message(_ITEM["blocks"].list.len().fill_null(0) == 0),
-        "has a message with json, so it needs options": ~has_text & any_message(_ITEM["json"].is_not_null()),
         "has a block with no id": any_block(_ITEM["id"].is_null()),
         "has a block of an impossible length": any_block(~_ITEM["tokens"].fill_null(-1).is_between(0, MAX_TOKENS)),
         f"is over {MAX_TOKENS:,} tokens": added.list.eval(_TOKENS).list.sum() > MAX_TOKENS,
     }
+    if to_render:
+        faults["has a message with json, so it needs options"] = ~has_text & any_message(_ITEM["json"].is_not_null())
     faulty = rows.select("id", **faults).filter(pl.any_horizontal(*faults)).head(1)
     for request, *found in faulty.collect(engine="streaming").iter_rows():
         raise InputError(f"{name}: request {request} {list(faults)[found.index(True)]}.")
