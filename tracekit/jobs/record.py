@@ -155,14 +155,14 @@ def _seal(recording: "Recording", journal: Path, path: Path, origin: dict[str, o
     """Turns the journal into the trace, unless it is empty."""
     try:
         recording.stop()
+        if lost := recording.tally.lost + recording.dropped:
+            notice(f"Requests not recorded: {lost:,}. {recording.tally.problem}")
         if (rows := read_journal(journal)).height:
             write_trace(rows if origin["text"] else allowed(rows), path, origin)
     except BaseException:
         notice(f'The recording is safe in {journal}. "tracekit import {journal}" makes a trace of it.')
         raise
     journal.unlink()
-    if lost := recording.tally.lost + recording.dropped:
-        notice(f"Requests not recorded: {lost:,}. {recording.tally.problem}")
     if resent := recording.proxy.resent:
         notice(f"Requests sent again, as the upstream closed a kept connection without answering: {resent:,}.")
     if not rows.height:
