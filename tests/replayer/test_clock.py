@@ -70,6 +70,24 @@ def test_a_step_between_the_look_at_the_clock_and_the_read_does_not_shorten_ttft
 
 
 @linux_only
+def test_such_a_step_does_not_misplace_a_chunk_in_mid_stream(replay, in_worker):
+    def script(call):
+        time.sleep(0.3)
+        call.start(delta(content="a"))
+        for word in ("STEP", "c", "d"):
+            time.sleep(0.3 if word == "STEP" else 0.01)
+            call.events(delta(content=word))
+        call.end(delta("stop"), usage(9, 4))
+
+    in_worker(
+        STEP_BEFORE_THE_READ.replace("lead[0] = 0", "lead[0] *= b'STEP' not in bytes(arguments[0][0][: read[0]])")
+    )
+    with Scripted(script) as server:
+        chunks = replay({"output_tokens": 50}, server.url).chunks.filter(text="STEP")
+    assert chunks["at_ns"].item() == chunks["read_ns"].item()
+
+
+@linux_only
 @pytest.mark.parametrize("limit", ["--timeout", "--max-time"])
 def test_a_reply_that_a_pause_holds_back_is_flagged_and_is_no_timeout(tmp_path, limit):
     paused = threading.Event()

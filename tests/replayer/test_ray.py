@@ -77,7 +77,9 @@ def cluster():
                 ip(f"-n {name} {words}")
         for prefix, address, role in zip(inside, (HEAD, OTHER), roles, strict=True):
             sizes = ["--num-cpus=1", "--object-store-memory=100000000"]
-            subprocess.run([*prefix, BIN / "ray", "start", f"--node-ip-address={address}", *sizes, *role], check=True)
+            booted = ["unshare", "--time", "--monotonic=5000", "--fork"] if address == OTHER else []
+            start = [BIN / "ray", "start", f"--node-ip-address={address}", *sizes, *role]
+            subprocess.run([*prefix, *booted, *start], check=True)
         yield inside[0]
 
 
@@ -105,7 +107,7 @@ def test_two_nodes_send_the_same_requests_on_the_same_schedule_as_one_process(cl
     assert on_ray["body"].equals(local["body"])
     requests = run.requests.sort("id").collect()
     assert requests["planned_ns"].equals(trace["arrival_ns"])
-    # The nodes share this machine's clock, so what they logged must bracket what the server saw.
+    # The nodes share only this machine's wall clock, so what they logged must bracket what the server saw.
     at_ns, doubt_ns = (
         on_ray["at_ns"] - run.info.start_unix_ns,
         2 * max(worker.clock_error_ns for worker in run.info.workers),

@@ -1,10 +1,8 @@
 import socket
 import threading
 
-import pytest
-
 from tracekit.replayer import uplink
-from tracekit.replayer.channel import Channel, Start
+from tracekit.replayer.channel import Channel
 
 
 def test_a_worker_waits_rather_than_hoard_parts_that_the_driver_does_not_take(monkeypatch):
@@ -28,15 +26,3 @@ def test_a_worker_waits_rather_than_hoard_parts_that_the_driver_does_not_take(mo
             parts += [payload[0] for _, payload in driver.receive()]
         thread.join()
     assert parts == list(range(12))
-
-
-@pytest.mark.parametrize(("start", "zero_ns"), [(Start(5000), 5000), (Start(5000, is_unix=True), 4300)])
-def test_only_a_zero_from_another_machine_goes_by_the_wall_clock(monkeypatch, start, zero_ns):
-    monkeypatch.setattr(uplink, "wall_lead_ns", lambda: 700)
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        worker, driver = uplink.Uplink(Channel(ours)), Channel(theirs)
-        driver.post(start)
-        driver.send_all()
-        worker.wait()
-    assert worker.zero_ns == zero_ns

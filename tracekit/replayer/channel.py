@@ -21,10 +21,7 @@ class Rows(msgspec.Struct, tag=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    """The run's zero. It is on the monotonic clock, which cannot step, for a worker that shares the driver's."""
-
-    zero_ns: int
-    is_unix: bool = False
+    zero_ns: int  # on the worker's monotonic clock, which cannot step
 
 
 class Stop(msgspec.Struct, tag=True):

@@ -198,9 +198,6 @@ class Connection:
                     self._pool.holding.append((read_ns, self))
                 self._held += (data, at_ns, read_ns, blind_ns)
             else:
-                # A step back since this round began makes a new stamp look old.
-                if read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped():
-                    at_ns, blind_ns = NEVER, read_ns - self._lane.quiet_ns
                 self.catch_up()
                 self._held += (data, at_ns, read_ns, blind_ns)
                 self.catch_up()
@@ -216,6 +213,10 @@ class Connection:
         reads, self._held, self._may_hold = self._held, [], 0
         if not reads or self.closed:
             return
+        # A step back in the midst of a round, before it could be followed, makes a new stamp look old.
+        if reads[2] < self._clock.stepped_ns or (reads[-2] - reads[-3] > _OLD_STAMP_NS and self._clock.has_stepped()):
+            reads[3::4] = map(max, reads[3::4], map(sub, reads[2::4], reads[1::4]))
+            reads[1::4] = [NEVER] * (len(reads) // 4)
         try:
             if self.exchange:
                 self._take(self.exchange, reads)

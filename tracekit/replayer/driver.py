@@ -113,9 +113,7 @@ class Driver:
         clock = self._clock = Clock(time.monotonic_ns() + _START_NS)
         self._info.start_unix_ns = clock.wall_zero_ns
         for number, channel in self._channels.items():
-            worker = self._workers[number].info
-            remote = Start(clock.wall_zero_ns + worker.clock_offset_ns, is_unix=True)
-            channel.post(Start(clock.zero_ns) if worker.node == "local" else remote)
+            channel.post(Start(clock.zero_ns + self._workers[number].lead_ns))
             while channel.send_some():  # now, since the disk may be slow
                 pass
         self._store(self._writer.write_info, self._info)

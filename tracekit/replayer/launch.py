@@ -23,13 +23,14 @@ _SETTINGS = {
 class Worker(Protocol):
     socket: socket.socket
     info: WorkerInfo
+    lead_ns: int  # its monotonic clock less the driver's
 
     def close(self) -> None: ...
 
 
 class LocalWorker:
     def __init__(self) -> None:
-        self.info = WorkerInfo()
+        self.info, self.lead_ns = WorkerInfo(), 0
         self.socket, theirs = socket.socketpair()
         paths = [str(Path(tracekit.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         # The worker inherits this mask and keeps it. Only the driver stops a run, so that it ends whole.

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from tracekit.errors import InputError, TracekitError
+from tracekit.replayer.clock import wall_lead_ns
 from tracekit.replayer.launch import LocalWorker, Worker
 from tracekit.run.schema import WorkerInfo
 
@@ -28,8 +29,11 @@ class Relay:
 
         return str(ray.util.get_node_ip_address())
 
-    def time_ns(self) -> int:
-        return time.time_ns()
+    def monotonic_ns(self) -> int:
+        return time.monotonic_ns()
+
+    def wall_lead_ns(self) -> int:
+        return wall_lead_ns()
 
     def send(self, data: bytes) -> None:
         self._worker.socket.sendall(data)
@@ -43,7 +47,9 @@ class Relay:
         return b"".join(pieces)
 
 
-def clock_offset(remote_time_ns: Callable[[], int], local_time_ns: Callable[[], int] = time.time_ns) -> tuple[int, int]:
+def clock_offset(
+    remote_time_ns: Callable[[], int], local_time_ns: Callable[[], int] = time.monotonic_ns
+) -> tuple[int, int]:
     """The remote clock less the local one, and the most that it can be wrong by, from the quickest of many pings."""
     pings = [(local_time_ns(), remote_time_ns(), local_time_ns()) for _ in range(_PINGS)]
     before, remote, after = min(pings, key=lambda ping: ping[2] - ping[0])
@@ -53,9 +59,10 @@ def clock_offset(remote_time_ns: Callable[[], int], local_time_ns: Callable[[], 
 class RayWorker:
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
-        offset_ns, error_ns = clock_offset(lambda: ray.get(actor.time_ns.remote()))
-        # Clocks kept by NTP or PTP may well agree better than a ping can show.
-        offset_ns = offset_ns if abs(offset_ns) > error_ns else 0
+        self.lead_ns, error_ns = clock_offset(lambda: ray.get(actor.monotonic_ns.remote()))
+        offset_ns = self.lead_ns + ray.get(actor.wall_lead_ns.remote()) - wall_lead_ns()
+        if abs(offset_ns) <= error_ns:  # wall clocks kept by NTP or PTP may well agree better than a ping can show
+            self.lead_ns, offset_ns = self.lead_ns - offset_ns, 0
         self.info = WorkerInfo(node=ray.get(actor.node.remote()), clock_offset_ns=offset_ns, clock_error_ns=error_ns)
         self.socket, self._near_end = socket.socketpair()
         for carry in (self._carry_out, self._carry_back):

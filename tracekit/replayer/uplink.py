@@ -7,7 +7,6 @@ from collections import deque
 import msgspec
 
 from tracekit.replayer.channel import Channel, Part, Rows, Start, Stop, Tally, WantRows
-from tracekit.replayer.clock import wall_lead_ns
 from tracekit.replayer.plan import Lap, Plan, Row
 from tracekit.replayer.poller import READ, Poller
 from tracekit.replayer.schedule import Schedule
@@ -56,7 +55,7 @@ class Uplink:
                 case Plan():
                     self.plan = message
                 case Start():
-                    self.zero_ns = message.zero_ns - (wall_lead_ns() if message.is_unix else 0)
+                    self.zero_ns = message.zero_ns
                 case Stop():
                     self.stopped = True
 

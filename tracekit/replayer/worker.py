@@ -66,5 +66,8 @@ def _warm_up_parquet() -> None:
 
 
 if __name__ == "__main__":
-    work(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    try:
+        work(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    except MemoryError:
+        sys.exit("A worker ran out of memory, which is this machine's fault. Lower the load, or allow it more.")
     os._exit(0)
