@@ -139,6 +139,25 @@ def test_a_regenerated_answer_branches():
     assert trace["parents"].to_list() == [[], [0], [0], [1]]
 
 
+DAY = 86_400
+
+
+def test_a_turn_is_linked_a_day_later():
+    trace = link(at(0, [user("a")], bot("1")), at(DAY, [user("a"), bot("1"), user("b")]))
+    assert trace.select("parents", "think_ns").row(1) == ([0], (DAY - 1) * SECOND)
+
+
+def test_the_same_words_a_day_before_do_not_hide_or_take_a_parent():
+    opening, asked = [user("hi"), bot("Hello")], user(TASK)
+    again = [at(day, opening[:1], opening[1]) for day in (0, DAY)]
+    again += [at(day + 2, [*opening, asked], bot(str(day))) for day in (0, DAY)]
+    assert link(*again)["parents"].to_list() == [[], [0], [], [2]]
+    cut = [at(day, [asked], bot("Hello the"), status="cancelled") for day in (0, DAY)]
+    assert link(*cut, at(DAY + 2, [asked, bot("Hel"), user("x")]))["parents"].to_list() == [[], [], [1]]
+    trimmed = [at(day, [user(str(day)), bot("1"), asked], bot(LONG)) for day in (0, DAY)]
+    assert link(*trimmed, at(DAY + 2, [asked, bot(LONG), user("x")]))["parents"].to_list() == [[], [], [1]]
+
+
 def test_an_sdk_retry_replaces_its_attempt_and_a_strangers_failure_stays():
     trace = link(
         at(0, [user("hi")], status="rejected"),

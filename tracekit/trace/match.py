@@ -20,6 +20,7 @@ _QUOTED_ARGUMENT_WORDS = 5
 _ECHOES_TRIED = 3  # an app may add assistant messages of its own after the last real reply
 _TWIN_PATIENCE_NS = 120 * SECOND
 _QUOTE_PATIENCE_NS = 600 * SECOND
+_FRESH_NS = 3600 * SECOND  # weak evidence for a conversation that has been silent for longer is likelier to be chance
 _MOST_QUOTES = 32
 
 
@@ -109,7 +110,7 @@ def _regenerated(recall: Recall, seen: Seen, history: History, at: int, candidat
     telling = history.chars(at + 1) >= _TELLING_QUESTION_CHARS
     for sibling in recall.before(seen, history.prompt_key(history.asked)):
         replaced = sibling.reply.digest != seen.reply.digest and sibling.done_ns <= seen.start_ns
-        replaced &= sibling.is_waiting and (telling or sibling.status != "ok")
+        replaced &= sibling.is_waiting and _is_fresh(sibling, seen) and (telling or sibling.status != "ok")
         if replaced and sibling.continues in candidates:
             return candidates[sibling.continues]
     return None
@@ -136,6 +137,7 @@ def _loose(recall: Recall, seen: Seen, history: History, at: int) -> Seen | None
                     same_call,
                     *same,
                     -len(foreign),
+                    _is_fresh(other, seen),
                     other.is_waiting,
                     other.caller == seen.caller,
                 )
@@ -154,9 +156,14 @@ def _prompt_only(recall: Recall, seen: Seen, history: History, at: int) -> Seen 
     """For a reply that was cut short or rewritten, or was not the first choice."""
     found = [other for other in recall.before(seen, history.prompt_key(at)) if other.status in ("ok", "cancelled")]
     found = [other for other in found if other.is_waiting and other.done_ns <= seen.start_ns + SECOND]
+    found = [other for other in found if _is_fresh(other, seen)] or found
     if not found or any(other.session != found[0].session for other in found):
         return None
     return found[0] if found[0].status == "cancelled" or history.chars(0, at) >= _TELLING_CHARS else None
+
+
+def _is_fresh(earlier: Seen, seen: Seen) -> bool:
+    return seen.start_ns - earlier.done_ns <= _FRESH_NS
 
 
 def quotes_in(reply: Sequence[Any], asked: list[str]) -> tuple[Quote, ...]:
