@@ -53,7 +53,7 @@ REQUESTS = pa.schema(
         column("recorded_cached_tokens", _INT, "The trace's cached_tokens."),
         column("output_chunks", _INT, "Chunks that carried output."),
         column("merged_chunks", _INT, "Output chunks that got a later chunk's stamp because the client read late."),
-        column("flagged", _BOOL, "Its first or last token's time is only an upper bound."),
+        column("flagged", _BOOL, "Its first or last token's time is only an upper bound, or a pause held it back."),
     ]
 )
 
