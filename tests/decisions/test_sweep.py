@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from urllib.request import urlopen
@@ -130,6 +131,16 @@ def test_an_interrupted_sweep_goes_on_from_its_steps(trace, tmp_path, sim_url, c
         tracekit.sweep(trace, by="concurrency", levels=[1, 2], url=sim_url, slo="e2e<9s", output=tmp_path / "s")
     assert json.loads(cli(*args).stdout)["best"] == 2
     assert (tmp_path / "s/concurrency-1/run.json").read_text() == kept
+
+
+def test_a_ctrl_c_while_a_step_is_judged_keeps_that_step(trace, tmp_path, sim_url, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return judge_step(*arguments)
+
+    monkeypatch.setattr("tracekit.jobs.sweep_steps.judge_step", interrupted)
+    result = tracekit.sweep(trace, by="concurrency", levels=[1, 2], url=sim_url, output=tmp_path / "s")
+    assert (result.best, result.exit_status) == (1, 130)
 
 
 def test_a_server_that_is_down_leaves_no_folder(trace, tmp_path):

@@ -104,20 +104,20 @@ def replay_step(
     trace: TraceSource,
     run: Path,
     new_parent: NewParent,
+    interrupts: Interrupts,
     *,
     slo: Sequence[str],
     progress: bool,
     stop_when: StopWhen | None,
     **options: Any,
-) -> tuple[Report, bool]:
-    """One run inside a folder that the caller has claimed: its report, and whether Ctrl-C came."""
+) -> Report:
+    """One run inside a folder that the caller has claimed."""
     chosen = ReplayOptions(**options)
     target = Target(chosen)
-    with Interrupts() as interrupts:
-        with _workers(chosen) as workers:
-            job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
-            job.run(workers, run, interrupts, new_parent)
-        return report(run, slo=slo), interrupts.came
+    with _workers(chosen) as workers:
+        job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
+        job.run(workers, run, interrupts, new_parent)
+    return report(run, slo=slo)
 
 
 def dry_run(trace: TraceSource, **options: Any) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from tracekit.analysis.result import Result
 from tracekit.analysis.slo import parse_slos
 from tracekit.analysis.summary import Figures
 from tracekit.errors import InputError
+from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.serve import simulated_server
 from tracekit.jobs.sweep_steps import Stepper
 from tracekit.outputs import StrPath, claim, whole_file, whole_folder
@@ -101,8 +102,9 @@ def sweep(
         with suppress(KeyboardInterrupt):
             try:
                 for level in fixed or iter(lambda: next_level([step for step, _ in done], span), None):
-                    done.append(stepper.take(level))
-                    if stepper.interrupted:
+                    with Interrupts() as interrupts:  # a step that has ended is reported
+                        done.append(stepper.take(level, interrupts))
+                    if interrupts.came:
                         raise KeyboardInterrupt
                 finished = True
             finally:

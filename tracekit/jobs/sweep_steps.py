@@ -11,6 +11,7 @@ from tracekit.analysis.capacity_view import outcome_in_words
 from tracekit.analysis.slo import Slo
 from tracekit.analysis.summary import Figures, is_scheduled
 from tracekit.errors import TracekitError
+from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.replay import replay_step
 from tracekit.jobs.report import report
 from tracekit.replayer.options import ReplayOptions
@@ -37,14 +38,13 @@ class Stepper:
     shows_progress: bool
     stops_early: bool
     new_folder: NewParent  # until the first step of a new sweep has begun
-    interrupted: bool = False  # too late to cut the latest step short
     _next_look_ns: int = 0
 
     def say(self, message: str) -> None:
         if self.shows_progress:
             notice(message)
 
-    def take(self, level: float) -> tuple[Step, Figures]:
+    def take(self, level: float, interrupts: Interrupts) -> tuple[Step, Figures]:
         """Replay one level, unless an earlier attempt at this sweep did."""
         run, texts = self.folder / f"{self.by}-{level:g}", [slo.text for slo in self.slos]
         if not self.new_folder and (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
@@ -56,8 +56,8 @@ class Stepper:
                 self.by: level,
                 "stop_when": self._is_past_saving if self.stops_early else None,
             }
-            result, self.interrupted = replay_step(
-                self.trace, run, self.new_folder, slo=texts, progress=self.shows_progress, **options
+            result = replay_step(
+                self.trace, run, self.new_folder, interrupts, slo=texts, progress=self.shows_progress, **options
             )
             figures, self.new_folder = result.figures, None
         if figures["ended"] == "interrupted":
