@@ -82,7 +82,7 @@ class Blocker:
         self._key = hashlib.sha256(key).digest()
         self._scratch = scratch = scratch or Scratch(sys.maxsize)
         self._prompts = Table[_Prompt](scratch, _size, _split, _joined)
-        self._runs = Table[_Run](scratch, lambda run: 400 + 16 * len(run.sums))  # by the id before and the first sum
+        self._runs = Table[_Run](scratch, lambda run: 400 + 16 * len(run.sums))
 
     def convert(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The next rows, which have all the columns, without text."""
@@ -171,7 +171,7 @@ class Blocker:
         sums, weights = [*chain(*(cut.sums for cut in cuts))], [*chain(*(cut.weights for cut in cuts))]
         ids, tokens = [last.ids[-1] if last else 0], [last.tokens_so_far if last else 0]
         known = 0
-        while known < len(sums) and (run := self._runs.get(self.keyed([ids[-1], sums[known]])[0])):
+        while known < len(sums) and (run := self._runs.get(self._run_key(ids[-1], sums[known]))):
             same = sum(takewhile(bool, map(eq, run.sums, sums[known : known + len(run.sums)])))
             ids += run.ids[:same]
             tokens += run.tokens[:same]
@@ -189,8 +189,12 @@ class Blocker:
                 run = _Run(
                     array("I", sums[start:stop]), array("q", ids[start + 1 : stop + 1]), array("i", tokens[start:stop])
                 )
-                self._runs.put(self.keyed([ids[start], sums[start]])[0], run)
+                self._runs.put(self._run_key(ids[start], sums[start]), run)
         return ids[1:], tokens
+
+    def _run_key(self, id_before: int, first_sum: int) -> int:
+        """Keyed, since it goes to the disk as it is, and a checksum would give away a short piece."""
+        return self.keyed([id_before, first_sum])[0]
 
     def _shares(self, cuts: list[_Cut], weights: list[int], known: int, left: int) -> list[int]:
         """The lengths of the pieces after the known ones. A reply is as long as the server said, if that can be."""
