@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 from scipy.optimize import brentq
 
-from tests.analysis import queues
-from tracekit.analysis.capacity import Levels, bracket, judge_step, next_level
-from tracekit.analysis.compare import compare_sides
-from tracekit.analysis.compare_sides import Observed, Side, pair
+from tests.support import queues
+from tracekit.analysis.compare.comparison import compare_sides
+from tracekit.analysis.compare.sides import Observed, Side, pair
 from tracekit.analysis.intervals import sample_of
+from tracekit.analysis.report.summary import summarize
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.summary import summarize
+from tracekit.analysis.sweep.search import Levels, bracket, judge_step, next_level
 from tracekit.run.read import Run
 from tracekit.run.schema import RunInfo, TargetInfo, TraceInfo
 

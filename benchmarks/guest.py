@@ -27,7 +27,9 @@ def snapshot(folder: Path) -> Path:
     shutil.copytree(here.parent / "tracekit", folder / "tracekit")
     shutil.copy(here / "guest_checks.py", folder)
     jobs = ", ".join(f"tracekit.jobs.{name}" for name in ("replay", "record", "import_trace"))
-    imports = f"import {jobs}, tracekit.cli, tracekit.sim.server, tracekit.replayer.worker, tracekit.recorder.watch"
+    imports = (
+        f"import {jobs}, tracekit.cli, tracekit.sim.server, tracekit.replayer.worker.__main__, tracekit.recorder.watch"
+    )
     subprocess.run([sys.executable, "-c", imports], cwd=folder, env={"PYTHONPYCACHEPREFIX": folder / "pyc"}, check=True)
     return folder
 

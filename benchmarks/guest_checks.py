@@ -17,8 +17,8 @@ from pathlib import Path
 
 import polars as pl
 
+from tracekit.common.units import MS, SECOND
 from tracekit.run.read import open_run
-from tracekit.units import MS, SECOND
 
 SERVER, PROXY = 8000, 8700
 STEPS_NS = [sign * size for size in (MS, SECOND, 3600 * SECOND) for sign in (-1, 1, 1, -1)]

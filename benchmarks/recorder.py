@@ -18,13 +18,13 @@ import numpy as np
 import polars as pl
 from rig import TRACEKIT, poisson, run_measured, show, witness
 
+from tracekit.common.scratch import Scratch
+from tracekit.link.journal import JournalWriter, start_journal
+from tracekit.link.linker import Call, Linker
 from tracekit.run.read import open_run
-from tracekit.trace.journal import JournalWriter, start_journal
-from tracekit.trace.link import Exchange, Linker
-from tracekit.trace.scratch import Scratch
 
 SEAL = """import sys, pathlib
-from tracekit.trace.journal import read_journal
+from tracekit.link.journal import read_journal
 from tracekit.trace.write import write_trace
 write_trace(read_journal(sys.argv[1]), pathlib.Path(sys.argv[2]), {})"""
 
@@ -88,7 +88,7 @@ def sealing(requests: int) -> dict:
         for turn in range(5):
             messages = [*messages, {"role": "user", "content": "@" * 200}]
             reply = {"role": "assistant", "content": "@" * 400}
-            exchange = Exchange(body={"messages": messages}, reply=[reply], start_ns=2 * turn, end_ns=2 * turn + 1)
+            exchange = Call(body={"messages": messages}, reply=[reply], start_ns=2 * turn, end_ns=2 * turn + 1)
             linked.append(linker.add(exchange, turn))
             messages = [*messages, reply]
         start_journal(path, {})

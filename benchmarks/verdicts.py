@@ -9,10 +9,10 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from tests.analysis import queues
+from tests.support import queues
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import sample_of
-from tracekit.analysis.load import judge_load
+from tracekit.analysis.verdict.load import judge_load
 
 # Each takes arrival times and can finish 10 requests a second.
 SERVERS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tracekit.columns import describe
+from tracekit.common.columns import describe
 from tracekit.run import schema as run
 from tracekit.trace import schema as trace
 from tracekit.workloads.spec import Workload

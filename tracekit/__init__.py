@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracekit.errors import InputError as InputError
-    from tracekit.errors import TracekitError as TracekitError
+    from tracekit.common.errors import InputError as InputError
+    from tracekit.common.errors import TracekitError as TracekitError
     from tracekit.jobs.anonymize import anonymize as anonymize
     from tracekit.jobs.compare import compare as compare
     from tracekit.jobs.export import export as export
@@ -26,9 +26,9 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tracekit --help` does not wait for polars.
 _HOMES = {
-    "InputError": "errors",
+    "InputError": "common.errors",
     "ReplayOptions": "replayer.options",
-    "TracekitError": "errors",
+    "TracekitError": "common.errors",
     "anonymize": "jobs.anonymize",
     "compare": "jobs.compare",
     "dry_run": "jobs.replay",

@@ -4,8 +4,8 @@ import sys
 import threading
 from typing import Any
 
-from tracekit.errors import TracekitError
-from tracekit.terminal import forgiving, notice
+from tracekit.common.errors import TracekitError
+from tracekit.common.terminal import forgiving, notice
 
 
 def main() -> None:

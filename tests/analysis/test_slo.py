@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from tests.analysis.queues import even_chunks, requests
+from tests.support.queues import even_chunks, requests
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import chunk_sample_of
 from tracekit.analysis.slo import Window, check_slos, parse_slos
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
 
 DUE = np.arange(100.0)
 

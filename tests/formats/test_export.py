@@ -5,7 +5,7 @@ import pytest
 
 import tracekit
 from tracekit import InputError
-from tracekit.trace.link import Exchange, link_exchanges
+from tracekit.link.linker import Call, link_calls
 
 ASK, ANSWER = {"role": "user", "content": "Name a river. " * 9}, {"role": "assistant", "content": "The Danube."}
 LENGTHS = pl.DataFrame(
@@ -35,8 +35,8 @@ def recorded():
         ("responses", {"input": "Another?", "previous_response_id": "r6"}, item),
         ("generate", {"input_ids": [1, 2]}, "x"),
     ]
-    return link_exchanges(
-        Exchange(api=api, body=body, reply=[reply], start_ns=10 * at, end_ns=10 * at + 5, response_id=f"r{at}")
+    return link_calls(
+        Call(api=api, body=body, reply=[reply], start_ns=10 * at, end_ns=10 * at + 5, response_id=f"r{at}")
         for at, (api, body, reply) in enumerate(turns)
     )
 

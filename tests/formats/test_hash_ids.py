@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tracekit import InputError
-from tracekit.trace.cache import IdealCache
-from tracekit.trace.content import conversation
-from tracekit.units import MS, SECOND
+from tracekit.common.units import MS, SECOND
+from tracekit.content.cache import IdealCache
+from tracekit.trace.history import conversation
 
 
 def mooncake(*rows):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import tracekit
 from tracekit import InputError
-from tracekit.formats import source
-from tracekit.units import MS, SECOND
+from tracekit.common.units import MS, SECOND
+from tracekit.formats.ingest import source
 
 CLEAN = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-16 23:59:58.2500000,4808,10

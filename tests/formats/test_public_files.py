@@ -3,7 +3,7 @@
 import pytest
 
 import tracekit
-from tracekit.trace.cache import IdealCache
+from tracekit.content.cache import IdealCache
 
 _ = None
 FIGURES = {  # requests, sessions, seconds, input tokens, output tokens, hit tokens

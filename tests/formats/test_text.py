@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tracekit import InputError
-from tracekit.trace.journal import JournalWriter, start_journal
-from tracekit.trace.link import Exchange, Linker
-from tracekit.trace.scratch import Scratch
-from tracekit.units import MS, SECOND
+from tracekit.common.scratch import Scratch
+from tracekit.common.units import MS, SECOND
+from tracekit.link.journal import JournalWriter, start_journal
+from tracekit.link.linker import Call, Linker
 
 ASK, ANSWER, AGAIN = (
     {"role": role, "content": text}
@@ -216,9 +216,7 @@ def test_files_with_and_without_times_are_not_mixed_unasked(imported):
 def test_a_killed_recorders_journal_is_recognised(imported, tmp_path):
     start_journal(path := tmp_path / "journal", {})
     writer = JournalWriter(path)
-    writer.append(
-        Linker(Scratch()).add(Exchange(body={"messages": [ASK]}, reply=[ANSWER], start_ns=5, input_tokens=9), 0)
-    )
+    writer.append(Linker(Scratch()).add(Call(body={"messages": [ASK]}, reply=[ANSWER], start_ns=5, input_tokens=9), 0))
     writer.close()
     trace, summary = imported(path.read_bytes() + b'{"id": 1, "torn')
     assert (summary.formats, summary.input_tokens, added(trace, 0)) == (["journal"], 9, [(ASK, None)])

@@ -9,9 +9,9 @@ import atheris
 import pyarrow as pa
 
 with atheris.instrument_imports(include=["tracekit"]):
+    from tracekit.common.jsonio import dumps
     from tracekit.wire.apis import APIS
     from tracekit.wire.body import BodyReader
-    from tracekit.wire.jsonio import dumps
 
 
 def decode(api, pieces):

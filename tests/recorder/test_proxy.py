@@ -17,10 +17,10 @@ import uvloop
 from aiohttp import web
 
 from tests.recorder.upstream import CLOSE, DONE, END, HANG, OPENING, USAGE, answer, chunk, frame, whole
+from tracekit.common.sockets import listen, url_of
+from tracekit.link.capture import Capture, to_call
 from tracekit.recorder.proxy import Proxy
 from tracekit.recorder.usage import UsageFilter
-from tracekit.sockets import listen, url_of
-from tracekit.trace.capture import Capture, to_exchange
 from tracekit.wire.urls import parse_url
 
 CHAT = "/v1/chat/completions"
@@ -41,7 +41,7 @@ def proxied(url, add_usage=False):
         thread = threading.Thread(target=uvloop.run, args=(serve(),))
         thread.start()
         try:
-            yield client, lambda: to_exchange(captures.get(timeout=30))
+            yield client, lambda: to_call(captures.get(timeout=30))
         finally:
             stop.set()
             thread.join()
@@ -251,12 +251,12 @@ def test_a_websocket_passes():
     ],
 )
 def test_session_headers(headers, hints):
-    exchange = to_exchange(Capture("chat", 0, headers, [BODY]), "X-Mine")
+    exchange = to_call(Capture("chat", 0, headers, [BODY]), "X-Mine")
     assert (exchange.session, exchange.agent, exchange.trace) == hints
 
 
 def test_a_key_that_names_the_session_is_not_stored():
-    assert "sk-1" not in to_exchange(Capture("chat", 0, {"authorization": "sk-1"}, [BODY]), "Authorization").session
+    assert "sk-1" not in to_call(Capture("chat", 0, {"authorization": "sk-1"}, [BODY]), "Authorization").session
 
 
 def test_a_certificate_that_is_not_trusted_gives_502(upstream):

@@ -14,13 +14,13 @@ import polars as pl
 import pytest
 
 import tracekit
-from tests.recorder.test_anonymize import everything_in
+from tests.content.test_anonymize import everything_in
 from tests.recorder.upstream import HANG, answer
-from tracekit.recorder.scribe import Scribe, Settings
-from tracekit.trace.capture import Capture
-from tracekit.trace.journal import JournalWriter, read_journal, start_journal
+from tracekit.common.scratch import Scratch
+from tracekit.link.capture import Capture
+from tracekit.link.journal import JournalWriter, read_journal, start_journal
+from tracekit.recorder.writer import CaptureWriter, Settings
 from tracekit.trace.read import read_trace
-from tracekit.trace.scratch import Scratch
 
 CHAT = "/v1/chat/completions"
 
@@ -147,10 +147,10 @@ def test_a_recording_of_nothing_ends_on_time_and_leaves_no_file(tmp_path, upstre
 
 
 @pytest.fixture
-def scribe(tmp_path):
+def writer(tmp_path):
     start_journal(path := tmp_path / "j", {})
     with closing(JournalWriter(path)) as journal, closing(Scratch(20_000)) as scratch:
-        yield lambda **settings: (Scribe(Settings(str(path), **settings), journal, scratch), path)
+        yield lambda **settings: (CaptureWriter(Settings(str(path), **settings), journal, scratch), path)
 
 
 def turn(number, *texts):
@@ -158,8 +158,8 @@ def turn(number, *texts):
     return Capture("chat", 2 * number, end_ns=2 * number + 1, number=number, **sent)
 
 
-def test_sampling_keeps_whole_sessions(scribe):
-    writer, path = scribe(sample=0.25)
+def test_sampling_keeps_whole_sessions(writer):
+    writer, path = writer(sample=0.25)
     for number in range(900):
         writer.take(turn(number, f"I am {number % 300}", *["Hello", "more"] * (number // 300)))
     sizes = read_journal(path)["session"].value_counts()["count"]
@@ -167,8 +167,8 @@ def test_sampling_keeps_whole_sessions(scribe):
     assert 30 < len(sizes) < 130
 
 
-def test_a_full_disk_loses_only_what_could_not_be_written(scribe):
-    writer, path = scribe()
+def test_a_full_disk_loses_only_what_could_not_be_written(writer):
+    writer, path = writer()
     writer.take(turn(0, "a"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 20, limits[1]))
@@ -183,8 +183,8 @@ def test_a_full_disk_loses_only_what_could_not_be_written(scribe):
 
 
 @pytest.mark.parametrize("text", [True, False])
-def test_a_full_disk_under_the_index_is_told_and_loses_no_request(scribe, text):
-    writer, path = scribe(text=text)
+def test_a_full_disk_under_the_index_is_told_and_loses_no_request(writer, text):
+    writer, path = writer(text=text)
     for number in range(400):
         if number == 100:  # which is how SQLite meets a full disk
             writer._scratch.files[0].execute("PRAGMA max_page_count = 1")
@@ -198,8 +198,8 @@ def test_a_full_disk_under_the_index_is_told_and_loses_no_request(scribe, text):
 
 
 @pytest.mark.parametrize("text", [True, False])
-def test_odd_bodies_are_recorded_or_counted_and_never_spoil_the_trace(scribe, text):
-    writer, path = scribe(text=text)
+def test_odd_bodies_are_recorded_or_counted_and_never_spoil_the_trace(writer, text):
+    writer, path = writer(text=text)
     odd = [None, 1, "", [], [[]], {}, {"role": 5, "content": {"type": 1}}, {"role": "\udc00", "tool_calls": [None, 7]}]
     bodies = [{"messages": each, "model": each, "tools": each} for each in odd] + [{"messages": odd}]
     data = [json.dumps(each).encode() for each in bodies]

@@ -8,7 +8,7 @@ from urllib.request import urlopen
 import pytest
 
 import tracekit
-from tests.recorder.test_link import prompts
+from tests.link.test_link import prompts
 from tests.recorder.test_record import wait_for
 from tests.recorder.upstream import answer, whole
 from tracekit.trace.read import read_trace

@@ -11,15 +11,15 @@ import pytest
 
 import tracekit
 from tests.replayer.scripted import Scripted, delta, prompt_tokens
-from tracekit.errors import InputError, TracekitError
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.jsonio import dumps, loads
+from tracekit.common.secrets import error_without
 from tracekit.jobs.replay import InterruptAfterRuns
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.secrets import error_without
-from tracekit.replayer.survey import Survey
+from tracekit.replayer.setup.survey import Survey
 from tracekit.run.write import RunWriter
 from tracekit.trace.read import Trace
 from tracekit.trace.validate import DTYPES
-from tracekit.wire.jsonio import dumps, loads
 
 NOT_UTF8 = "x\udcff"
 KEY = "sk-" + "abcdefghij" * 5

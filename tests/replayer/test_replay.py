@@ -10,11 +10,11 @@ import pytest
 
 import tracekit
 from tests.replayer.scripted import Call, Scripted, delta, prompt_tokens, usage
-from tracekit.errors import InputError
-from tracekit.replayer.corpus import read_corpus
-from tracekit.trace.content import cut
+from tracekit.common.errors import InputError
+from tracekit.common.units import MS
+from tracekit.replayer.setup.corpus import read_corpus
+from tracekit.trace.history import cut
 from tracekit.trace.validate import DTYPES
-from tracekit.units import MS
 from tracekit.wire.apis import APIS
 
 CHAIN = {"parents": [[], [0], [1]], "think_ns": 0, "input_tokens": [60, 100, 150], "output_tokens": [5, 6, 7]}

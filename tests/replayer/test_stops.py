@@ -14,9 +14,9 @@ import polars as pl
 import pytest
 
 from tests.replayer.scripted import Scripted, delta, usage
-from tracekit.replayer import clock
+from tracekit.common.units import MS, SECOND
+from tracekit.replayer.http import clock
 from tracekit.run.read import open_run
-from tracekit.units import MS, SECOND
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers through /proc")
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
 from tracekit.sim.engine import Engine, Hardware, Job
 
 MS = 10**6

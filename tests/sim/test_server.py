@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import dumps
 from tracekit.jobs.serve import simulated_server
 from tracekit.sim.faults import KINDS, draw_faults, parse_faults
 from tracekit.wire.apis import APIS
 from tracekit.wire.body import BodyReader
-from tracekit.wire.jsonio import dumps
 from tracekit.wire.profiles import Profile
 
 FAST = {"decode_speed": 1e6, "prefill_speed": 1e9}

@@ -6,9 +6,9 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
+from tracekit.content.cache import IdealCache
 from tracekit.trace import read
-from tracekit.trace.cache import IdealCache
 from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.schema import COLUMNS
 from tracekit.trace.write import write_trace

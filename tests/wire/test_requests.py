@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from tracekit.errors import InputError
-from tracekit.wire.api import with_prefix, with_text
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import dumps
 from tracekit.wire.apis import APIS
-from tracekit.wire.carry import CannotCarryError, carry_message, carry_options
-from tracekit.wire.jsonio import dumps
+from tracekit.wire.apis.base import with_prefix, with_text
+from tracekit.wire.convert import CannotCarryError, carry_message, carry_options
 from tracekit.wire.profiles import recognise
 from tracekit.wire.urls import parse_url
 

@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from tracekit.errors import InputError
-from tracekit.trace.cache import IdealCache
-from tracekit.trace.content import blocks_of, conversation
+from tracekit.common.errors import InputError
+from tracekit.content.cache import IdealCache
+from tracekit.trace.history import blocks_of, conversation
 from tracekit.trace.read import read_trace
 from tracekit.workloads import PRESETS, generate, preset_text
 from tracekit.workloads.distributions import Spread, counts, times

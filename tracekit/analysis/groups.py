@@ -3,7 +3,7 @@
 import polars as pl
 
 from tracekit.analysis import GROUPINGS, metrics
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
 
 _NAMES = {"group": pl.col("group"), "model": pl.col("model"), "url": pl.col("url")}
 _SIZES = {

@@ -4,7 +4,7 @@ import math
 
 import polars as pl
 
-from tracekit.units import MS
+from tracekit.common.units import MS
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 

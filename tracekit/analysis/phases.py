@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from tracekit.analysis import metrics
-from tracekit.analysis.backlog import Times, open_at
-from tracekit.units import SECOND
+from tracekit.analysis.verdict.backlog import Times, open_at
+from tracekit.common.units import SECOND
 
 _WINDOWS = 10
 _CHI_SQUARED_999 = 27.9  # with one degree of freedom fewer than the windows

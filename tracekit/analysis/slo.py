@@ -10,8 +10,8 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import Sample
-from tracekit.errors import InputError
-from tracekit.units import MS, SECOND, parse_time
+from tracekit.common.errors import InputError
+from tracekit.common.units import MS, SECOND, parse_time
 
 _LATENCY = re.compile(rf"({'|'.join(metrics.LATENCIES)}|itl)(?:_(mean|max|p\d\d?(?:\.\d+)?))?(<=?)(.*[a-z])")
 _SHARE = re.compile(r"(goodput(?=>)|error_rate(?=<))([<>]=?)(\d+\.?\d*|\.\d+)(%?)")

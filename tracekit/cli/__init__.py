@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracekit import __version__
-from tracekit.cli.help import Command, Group
+from tracekit.cli.help import Command, CommandGroup
 
 _COMMANDS = {
     "Make a trace": ["record", "import_", "transform", "anonymize", "inspect", "export"],
@@ -15,7 +15,7 @@ _COMMANDS = {
 }
 
 app = typer.Typer(
-    cls=Group,
+    cls=CommandGroup,
     rich_markup_mode=None,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

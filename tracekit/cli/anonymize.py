@@ -8,7 +8,7 @@ import typer
 
 import tracekit
 from tracekit.cli.options import Force
-from tracekit.terminal import notice
+from tracekit.common.terminal import notice
 
 
 def command(

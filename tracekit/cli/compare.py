@@ -7,8 +7,8 @@ import typer
 
 import tracekit
 from tracekit.cli.options import By, Force, Html, Json, Markdown
-from tracekit.errors import InputError
-from tracekit.terminal import notice
+from tracekit.common.errors import InputError
+from tracekit.common.terminal import notice
 
 _JUDGING = "Judging"
 
@@ -40,7 +40,7 @@ def command(
 
     Example: tracekit compare runs/before runs/after --fail-if 'ttft_p99>+10%'
     """
-    from tracekit.analysis.view import print_view
+    from tracekit.analysis.render.view import print_view
 
     if json and markdown:
         raise InputError("--json and --markdown each take all of standard output. Choose one.")

@@ -24,7 +24,7 @@ class Command(TyperCommand):
         _write_sections(formatter, rows)
 
 
-class Group(TyperGroup):
+class CommandGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         rows = (
             ("Commands", command, (name, (command.help or "").partition("\n")[0]))

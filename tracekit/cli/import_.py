@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tracekit.cli.options import Force
-from tracekit.terminal import notice
+from tracekit.common.terminal import notice
 
 _LOGS, _TIMES = "Reading a log", "Arrivals and conversations"
 

@@ -9,7 +9,7 @@ import typer
 
 import tracekit
 from tracekit.cli.options import Force, Html, Json
-from tracekit.terminal import notice
+from tracekit.common.terminal import notice
 
 
 def command(
@@ -23,8 +23,8 @@ def command(
 
     Example: tracekit inspect trace.parquet --html workload.html
     """
-    from tracekit.analysis.view import print_view
-    from tracekit.analysis.workload_view import tree_text, workload_view
+    from tracekit.analysis.inspect.view import tree_text, workload_view
+    from tracekit.analysis.render.view import print_view
 
     figures = tracekit.inspect(trace, session=session, html=html, force=force)
     if as_json:

@@ -8,8 +8,8 @@ import typer
 
 import tracekit
 from tracekit.cli.options import Force
-from tracekit.errors import InputError
-from tracekit.terminal import notice
+from tracekit.common.errors import InputError
+from tracekit.common.terminal import notice
 
 _PRESETS = "chat, agent, rag, document-qa, long-context, batch"
 

@@ -7,8 +7,8 @@ import typer
 
 from tracekit.cli.options import Force, Json, Slos
 from tracekit.cli.replay_options import with_replay_options
-from tracekit.errors import InputError
-from tracekit.terminal import notice
+from tracekit.common.errors import InputError
+from tracekit.common.terminal import notice
 
 _BODY_CHARS = 4000
 

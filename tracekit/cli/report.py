@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracekit.cli.options import FORMS, By, Force, Html, Json, Markdown, Slos
-from tracekit.errors import InputError
-from tracekit.terminal import notice
+from tracekit.common.errors import InputError
+from tracekit.common.terminal import notice
 
 if TYPE_CHECKING:
     from tracekit.jobs.report import Report
@@ -64,7 +64,7 @@ def command(
 
 
 def show(report: "Report", json: bool) -> None:
-    from tracekit.analysis.view import print_view
+    from tracekit.analysis.render.view import print_view
 
     if json:
         print(report.to_json())

@@ -9,7 +9,7 @@ import typer
 import tracekit
 from tracekit.cli.options import Force, Html, Json, Slos
 from tracekit.cli.replay_options import with_replay_options
-from tracekit.terminal import notice
+from tracekit.common.terminal import notice
 
 
 @with_replay_options("salt")
@@ -39,7 +39,7 @@ def command(
 
     Example: tracekit sweep trace.parquet --url localhost:8000 --slo 'ttft_p99<500ms'
     """
-    from tracekit.analysis.view import print_view
+    from tracekit.analysis.render.view import print_view
 
     result = tracekit.sweep(
         trace, slo=slo, by=by, levels=levels, output=output, html=html, force=force, progress=True, **options

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_body, api_of_url, linked
-from tracekit.formats.log import ANY_LOG
-from tracekit.formats.source import Source
-from tracekit.trace.link import Exchange
+from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, linked
+from tracekit.formats.ingest.log import ANY_LOG
+from tracekit.formats.ingest.source import Source
+from tracekit.link.linker import Call
 from tracekit.wire.reply import string
 
 
@@ -20,13 +20,13 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> pl.DataFrame:
     source.has_times = False
-    calls: list[Exchange] = []
+    calls: list[Call] = []
     for at, record in source.records():
         if not isinstance(body := record.get("body", record), dict) or not body:
             raise source.error("has a body that is not a JSON object of a request.", at)
         if api := api_of_url(string(record["url"])) if "url" in record else api_of_body(body):
             # With a session each, no two are taken for turns of one conversation.
-            calls.append(Exchange(api=api, body=body, start_ns=0, status=None, session=str(len(calls))))
+            calls.append(Call(api=api, body=body, start_ns=0, status=None, session=str(len(calls))))
         else:
             source.count(NOT_LLM_CALLS)
     return linked(source, calls)

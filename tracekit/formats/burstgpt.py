@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.formats.log import Layout
+from tracekit.formats.ingest.log import Layout
 
 
 def _with_status(rows: pl.DataFrame) -> pl.DataFrame:

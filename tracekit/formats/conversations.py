@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tracekit.formats.exchanges import parsed
-from tracekit.formats.log import ANY_LOG
-from tracekit.formats.source import Source
-from tracekit.limits import MAX_TIME_NS
-from tracekit.trace.assemble import frame_of
-from tracekit.trace.filler import seeded_words
-from tracekit.trace.messages import MESSAGE_TOKENS, gist_of
+from tracekit.common.jsonio import Json, dumps, storable
+from tracekit.common.limits import MAX_TIME_NS
+from tracekit.common.units import MS
+from tracekit.content.filler import seeded_words
+from tracekit.content.messages import MESSAGE_TOKENS, fingerprint_of
+from tracekit.formats.ingest.calls import parsed
+from tracekit.formats.ingest.log import ANY_LOG
+from tracekit.formats.ingest.source import Source
+from tracekit.link.assemble import frame_of
 from tracekit.trace.schema import COLUMNS
-from tracekit.units import MS
-from tracekit.wire.jsonio import Json, dumps, storable
 from tracekit.wire.reply import string
 
 _LISTS = ("conversations", "conversation", "messages", "turns")
@@ -91,7 +91,7 @@ def _tokens(source: Source, messages: list[Json]) -> float:
     return sum(
         source.options.output_tokens
         if isinstance(message, _StandIn)
-        else gist_of(message["role"], message, source.options.count_tokens).tokens
+        else fingerprint_of(message["role"], message, source.options.count_tokens).tokens
         for message in messages
     )
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import msgspec
 import polars as pl
 
-from tracekit.formats.exchanges import NOT_LLM_CALLS, api_of_url, linked, parsed, unix_ns
-from tracekit.formats.source import Source, codec_of
-from tracekit.limits import MAX_TIME_NS
-from tracekit.trace.capture import Capture, to_exchange
-from tracekit.trace.link import Exchange
-from tracekit.trace.messages import utf8
-from tracekit.units import MS
+from tracekit.common.limits import MAX_TIME_NS
+from tracekit.common.units import MS
+from tracekit.content.messages import utf8
+from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_url, linked, parsed, unix_ns
+from tracekit.formats.ingest.source import Source, codec_of
+from tracekit.link.capture import Capture, to_call
+from tracekit.link.linker import Call
 
 
 class _Header(msgspec.Struct):
@@ -57,7 +57,7 @@ def read(source: Source) -> pl.DataFrame:
     return linked(source, [call for call in calls if call])
 
 
-def _exchange(source: Source, entry: _Entry, at: int) -> Exchange | None:
+def _exchange(source: Source, entry: _Entry, at: int) -> Call | None:
     request, response, api = entry.request, entry.response, api_of_url(entry.request.url)
     if request.method.upper() != "POST" or not api:
         source.count(NOT_LLM_CALLS)
@@ -80,7 +80,7 @@ def _exchange(source: Source, entry: _Entry, at: int) -> Exchange | None:
         end_ns=None if entry.time is None or entry.time < 0 else start_ns + round(entry.time * MS),
     )
     try:
-        call = to_exchange(capture)
+        call = to_call(capture)
     except ValueError:
         source.count("calls saved without a JSON body, left out")
         return None

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from tracekit.formats.source import Source
-from tracekit.trace.journal import is_journal, read_journal
+from tracekit.formats.ingest.source import Source
+from tracekit.link.journal import is_journal, read_journal
 
 
 def recognises(source: Source) -> bool:

@@ -8,18 +8,18 @@ import orjson
 import polars as pl
 import pyarrow as pa
 
-from tracekit.errors import InputError
-from tracekit.formats.log import ANY_LOG
-from tracekit.formats.prompts import whole_prompts
-from tracekit.formats.source import Source
-from tracekit.trace.assemble import frame_of
-from tracekit.trace.content import Row
-from tracekit.trace.filler import Filler
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import Json, dumps, loads
+from tracekit.content.filler import Filler
+from tracekit.content.render import Block, Link, Renderer, Template, TraceMessage
+from tracekit.formats.ingest.log import ANY_LOG
+from tracekit.formats.ingest.source import Source
+from tracekit.formats.ingest.whole_prompts import whole_prompts
+from tracekit.link.assemble import frame_of
+from tracekit.trace.history import Row
 from tracekit.trace.read import Trace
-from tracekit.trace.render import Block, Link, Renderer, Template, TraceMessage
 from tracekit.trace.schema import COLUMNS, FORMAT_VERSION
 from tracekit.wire.apis import APIS
-from tracekit.wire.jsonio import Json, dumps, loads
 
 OPENING = b'{"tracekit":'
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tracekit.formats.log import Layout
-from tracekit.formats.prompts import whole_prompts
-from tracekit.trace.blocks import Blocker
-from tracekit.trace.content import Row
+from tracekit.common.units import MS
+from tracekit.content.blocks import BlockEncoder
+from tracekit.formats.ingest.log import Layout
+from tracekit.formats.ingest.whole_prompts import whole_prompts
+from tracekit.trace.history import Row
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
-from tracekit.units import MS
 
 LAYOUT = Layout(
     {"arrival": "timestamp", "input_tokens": "input_length", "output_tokens": "output_length"},
@@ -48,7 +48,7 @@ def write(trace: Trace, block_size: int) -> Iterator[bytes]:
 
     # Other readers pass over a field that they do not know, and --force needs one to know the file by.
     mark = {"exported_by": "tracekit"}
-    for row, messages in whole_prompts(trace, extend, Blocker(b"").convert):
+    for row, messages in whole_prompts(trace, extend, BlockEncoder(b"").convert):
         if row["status"] not in NOT_REPLAYED and messages[-1].end:
             line = {
                 "timestamp": (row["arrival_ns"] + MS // 2) // MS,

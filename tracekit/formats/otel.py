@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from tracekit.formats.exchanges import linked, unix_ns
+from tracekit.common.jsonio import Json, dumps
+from tracekit.common.units import SECOND, US
+from tracekit.formats.ingest.calls import linked, unix_ns
+from tracekit.formats.ingest.source import Seconds, Source, Tokens
 from tracekit.formats.otel_messages import body_of, reply_of
-from tracekit.formats.source import Seconds, Source, Tokens
-from tracekit.trace.link import Exchange
-from tracekit.units import SECOND, US
-from tracekit.wire.jsonio import Json, dumps
+from tracekit.link.linker import Call
 from tracekit.wire.reply import string
 
 _CONTAINERS = ("trace", "resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans")
@@ -123,7 +123,7 @@ def _innermost(spans: dict[tuple[str, str], _Span]) -> Iterator[_Span]:
         yield span
 
 
-def _exchange(source: Source, span: _Span, trace_session: Any) -> Exchange:
+def _exchange(source: Source, span: _Span, trace_session: Any) -> Call:
     known, fields = span.attributes, span.fields
     input_tokens, output_tokens, cached_tokens = (
         source.convert(_get(known, *names), Tokens | None, span.at) for names in (_INPUT, _OUTPUT, _CACHED)
@@ -137,7 +137,7 @@ def _exchange(source: Source, span: _Span, trace_session: Any) -> Exchange:
     ttft = _get(known, "gen_ai.latency.time_to_first_token", "gen_ai.response.time_to_first_chunk")
     ttft_s = source.convert(ttft, Seconds | None, span.at)
     start_ns, end_ns = _times(source, span)
-    return Exchange(
+    return Call(
         body=body,
         reply=reply_of(known),
         start_ns=start_ns,

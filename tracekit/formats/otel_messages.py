@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tracekit.formats.exchanges import parsed
-from tracekit.wire.jsonio import Json, dumps
+from tracekit.common.jsonio import Json, dumps
+from tracekit.formats.ingest.calls import parsed
 from tracekit.wire.reply import string
 
 _NUMBERS = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "seed")

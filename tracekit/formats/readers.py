@@ -15,13 +15,13 @@ from tracekit.formats import (
     journal,
     jsonl,
     litellm,
-    log,
     mooncake,
     otel,
     vidur,
     weka,
 )
-from tracekit.formats.source import Source
+from tracekit.formats.ingest import log
+from tracekit.formats.ingest.source import Source
 
 
 class Reader(Protocol):

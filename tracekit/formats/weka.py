@@ -5,12 +5,12 @@ from typing import Annotated, Any
 import msgspec
 import polars as pl
 
-from tracekit.formats.hash_ids import with_blocks
-from tracekit.formats.source import Seconds, Source, Tokens
-from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.jsonio import Json, storable
+from tracekit.common.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.units import MS, SECOND
+from tracekit.formats.ingest.hash_ids import with_blocks
+from tracekit.formats.ingest.source import Seconds, Source, Tokens
 from tracekit.trace.validate import DTYPES
-from tracekit.units import MS, SECOND
-from tracekit.wire.jsonio import Json, storable
 
 _COLUMNS = ("id", "arrival_ns", "group", "parents", "think_ns", "model", "input_tokens", "output_tokens", "duration_ns")
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import polars as pl
 
-from tracekit.outputs import StrPath
-from tracekit.terminal import notice
-from tracekit.trace.anonymous import HOLDS, allowed, rekeyed
-from tracekit.trace.blocks import Blocker
+from tracekit.common.outputs import StrPath
+from tracekit.common.terminal import notice
+from tracekit.content.anonymous import HOLDS, allowed, rekeyed
+from tracekit.content.blocks import BlockEncoder
+from tracekit.content.stats import describe
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.stats import describe
 from tracekit.trace.write import claim_trace, write_trace
 
 _COMPARED = ("requests", "sessions", "input_tokens", "output_tokens", "ideal_hit_ratio")
@@ -19,8 +19,8 @@ _COMPARED = ("requests", "sessions", "input_tokens", "output_tokens", "ideal_hit
 def anonymize(trace: TraceSource, output: StrPath = "anonymous.parquet", *, force: bool = False) -> Path:
     """Write the trace with its timing, dependencies, roles, lengths and prefix sharing, and nothing else."""
     with claim_trace(output, force=force, inputs=[] if isinstance(trace, pl.DataFrame) else [trace]) as path:
-        source, blocker = Trace(trace), Blocker(secrets.token_bytes(32))
-        rows = pl.concat(blocker.convert(rekeyed(batch, blocker)) for batch in source.batches(generate=False))
+        source, encoder = Trace(trace), BlockEncoder(secrets.token_bytes(32))
+        rows = pl.concat(encoder.convert(rekeyed(batch, encoder)) for batch in source.batches(generate=False))
         write_trace(allowed(rows), path, {"command": "anonymize"})
     before, after = (describe(each)[0] for each in (source, Trace(path)))
     notice(f"Wrote {path}. It holds only {HOLDS}.\nSessions, groups and models are numbered, and the key is gone.\n")

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from tracekit.analysis.compare import LABELS, compare_sides
-from tracekit.analysis.compare_gates import parse_gates
-from tracekit.analysis.compare_sides import open_side, pair
-from tracekit.analysis.compare_view import compare_charts, compare_view
+from tracekit.analysis.compare.comparison import LABELS, compare_sides
+from tracekit.analysis.compare.gates import parse_gates
+from tracekit.analysis.compare.sides import open_side, pair
+from tracekit.analysis.compare.view import compare_charts, compare_view
 from tracekit.analysis.groups import check_grouping
-from tracekit.analysis.page import claim_page, write_page
-from tracekit.analysis.result import Result
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
-from tracekit.units import Factor, parse_factor
+from tracekit.analysis.render.page import claim_page, write_page
+from tracekit.analysis.render.result import Result
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath
+from tracekit.common.units import Factor, parse_factor
 
 
 class Comparison(Result):

@@ -3,10 +3,10 @@
 from os import PathLike
 from pathlib import Path
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
+from tracekit.common.limits import MAX_TOKENS
+from tracekit.common.outputs import StrPath, claim, whole_file
 from tracekit.formats import jsonl, mooncake
-from tracekit.limits import MAX_TOKENS
-from tracekit.outputs import StrPath, claim, whole_file
 from tracekit.trace.read import Trace, TraceSource
 
 _FORMATS = ("mooncake", "jsonl")

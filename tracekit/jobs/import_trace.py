@@ -12,21 +12,21 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tracekit.analysis.view import counted
-from tracekit.errors import InputError
-from tracekit.formats import timing
-from tracekit.formats.log import USUAL_NAMES
+from tracekit.analysis.render.view import counted
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import storable
+from tracekit.common.limits import MAX_TOKENS
+from tracekit.common.outputs import StrPath
+from tracekit.common.units import NS_PER_UNIT, SECOND, Time, format_time, parse_time
+from tracekit.content.transform import merge
+from tracekit.formats.ingest import timing
+from tracekit.formats.ingest.log import USUAL_NAMES
+from tracekit.formats.ingest.source import Options, Source
 from tracekit.formats.readers import READERS, format_of
-from tracekit.formats.source import Options, Source
-from tracekit.limits import MAX_TOKENS
-from tracekit.outputs import StrPath
-from tracekit.replayer.corpus import load_tokenizer
+from tracekit.replayer.setup.corpus import load_tokenizer
 from tracekit.trace.read import read_trace
 from tracekit.trace.schema import NOT_REPLAYED
-from tracekit.trace.transform import merge
 from tracekit.trace.write import claim_trace, is_trace, write_trace
-from tracekit.units import NS_PER_UNIT, SECOND, Time, format_time, parse_time
-from tracekit.wire.jsonio import storable
 
 DEFAULT_RATE = 1.0
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import polars as pl
 
-from tracekit.analysis.page import claim_page, write_page
-from tracekit.analysis.workload_view import workload_charts, workload_view
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
+from tracekit.analysis.inspect.view import workload_charts, workload_view
+from tracekit.analysis.render.page import claim_page, write_page
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath
+from tracekit.content.stats import describe
+from tracekit.content.tree import session_tree
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.stats import describe
-from tracekit.trace.tree import session_tree
 
 
 def inspect(

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tracekit.analysis.view import counted
-from tracekit.errors import InputError, TracekitError
+from tracekit.analysis.render.view import counted
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.outputs import StrPath
+from tracekit.common.sockets import allow_open_files, listen, url_of
+from tracekit.common.terminal import notice
+from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
+from tracekit.content.anonymous import HOLDS, allowed
 from tracekit.jobs.interrupts import Interrupts
-from tracekit.outputs import StrPath
-from tracekit.sockets import allow_open_files, listen, url_of
-from tracekit.terminal import notice
-from tracekit.trace.anonymous import HOLDS, allowed
-from tracekit.trace.journal import journal_of, read_journal, start_journal
+from tracekit.link.journal import journal_of, read_journal, start_journal
 from tracekit.trace.write import claim_trace, write_trace
-from tracekit.units import Factor, Time, format_time, parse_factor, parse_time
 from tracekit.wire.urls import parse_url
 
 if TYPE_CHECKING:
@@ -103,8 +103,8 @@ def _record_traffic(
     # aiohttp is slow to import, and a workload does not need it.
     from tracekit.recorder.proxy import Proxy
     from tracekit.recorder.recording import Recording
-    from tracekit.recorder.scribe import Settings
     from tracekit.recorder.watch import watch
+    from tracekit.recorder.writer import Settings
 
     url, journal = parse_url(upstream, "--upstream"), journal_of(path)
     duration_ns = None if duration is None else parse_time(duration, "--duration")

@@ -11,28 +11,28 @@ import orjson
 import polars as pl
 
 from tracekit.analysis.slo import parse_slos
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath, claim, whole_folder
+from tracekit.common.secrets import json_without
+from tracekit.common.terminal import notice
+from tracekit.content.transform import scale
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server
-from tracekit.outputs import StrPath, claim, whole_folder
-from tracekit.replayer.driver import Driver
-from tracekit.replayer.dry_run import describe
-from tracekit.replayer.feed import Feed, Selection
-from tracekit.replayer.launch import LocalWorker, Worker
+from tracekit.replayer.driver.control import Driver
+from tracekit.replayer.driver.feed import Feed, Selection
+from tracekit.replayer.driver.launch import LocalWorker, Worker
+from tracekit.replayer.driver.progress import Progress, ProgressLine
+from tracekit.replayer.driver.ray_workers import ray_workers
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Load, Plan
-from tracekit.replayer.preflight import prepare
-from tracekit.replayer.progress import Progress, ProgressLine
-from tracekit.replayer.ray_workers import ray_workers
-from tracekit.replayer.secrets import json_without
-from tracekit.replayer.survey import Survey
-from tracekit.replayer.target import Target
+from tracekit.replayer.setup.dry_run import describe
+from tracekit.replayer.setup.preflight import prepare
+from tracekit.replayer.setup.survey import Survey
+from tracekit.replayer.setup.target import Target
 from tracekit.run.schema import Ending, RunInfo, TraceInfo
 from tracekit.run.write import NewParent, RunWriter, is_run, new_folder
-from tracekit.terminal import notice
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.transform import scale
 from tracekit.wire.urls import parse_url
 
 StopWhen = Callable[[Progress], bool]
@@ -200,17 +200,17 @@ class _Job:
             setup.primed_tokens,
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
-        plan = Plan(setup.endpoints, load, setup.wording, setup.deadlines, feed.lap, secrets)
+        plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets)
         found = {
             "extra_body": json_without(secrets, orjson.dumps(self.target.extra_body)),
-            "request_id_prefix": setup.wording.request_id_prefix,
+            "request_id_prefix": setup.settings.request_id_prefix,
             "primed_sessions": len(setup.primed_tokens),
         }
         info = RunInfo(
             options=options.described() | found,
             target=setup.info,
             trace=self.trace_info,
-            salt=setup.wording.salt,
+            salt=setup.settings.salt,
             workers=[worker.info for worker in workers],
         )
         interrupts.defer_first()

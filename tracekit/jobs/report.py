@@ -10,17 +10,17 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.groups import check_grouping
 from tracekit.analysis.intervals import chunk_sample_of
-from tracekit.analysis.page import claim_page
-from tracekit.analysis.report_page import write_report_page
-from tracekit.analysis.report_view import report_table, report_view
-from tracekit.analysis.result import Result
+from tracekit.analysis.render.page import claim_page
+from tracekit.analysis.render.result import Result
+from tracekit.analysis.render.view import to_csv
+from tracekit.analysis.report.page import write_report_page
+from tracekit.analysis.report.summary import summarize
+from tracekit.analysis.report.view import report_table, report_view
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.summary import summarize
-from tracekit.analysis.view import to_csv
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath
+from tracekit.common.units import Time, format_time, parse_time
 from tracekit.run.read import Run, open_run
-from tracekit.units import Time, format_time, parse_time
 
 _NOT_ANALYSED = ("api", "worker", "response_id", "finish_reason", "upload_end_ns", "reasoning_tokens")
 

@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from tracekit.errors import TracekitError
+from tracekit.common.errors import TracekitError
+from tracekit.common.sockets import allow_open_files, listen, url_of
+from tracekit.common.terminal import notice
 from tracekit.sim.engine import Hardware
 from tracekit.sim.faults import Faults, draw_faults, parse_faults
-from tracekit.sockets import allow_open_files, listen, url_of
-from tracekit.terminal import notice
 
 
 def serve(port: int = 8000, host: str = "127.0.0.1", *, fault: Faults = (), seed: int = 0, **hardware: Any) -> None:

@@ -14,22 +14,22 @@ import numpy as np
 import orjson
 import polars as pl
 
-from tracekit.analysis.capacity import Levels, Step, next_level
-from tracekit.analysis.capacity_view import sweep_charts, sweep_figures, sweep_view
-from tracekit.analysis.page import claim_page, write_page
-from tracekit.analysis.result import Result
+from tracekit.analysis.render.page import claim_page, write_page
+from tracekit.analysis.render.result import Result
+from tracekit.analysis.report.summary import Figures
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.summary import Figures
-from tracekit.errors import InputError
+from tracekit.analysis.sweep.search import Levels, Step, next_level
+from tracekit.analysis.sweep.view import sweep_charts, sweep_figures, sweep_view
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath, claim, whole_file, whole_folder
+from tracekit.common.units import Factor, parse_factor
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.serve import simulated_server
 from tracekit.jobs.sweep_steps import Stepper
-from tracekit.outputs import StrPath, claim, whole_file, whole_folder
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.target import Target
+from tracekit.replayer.setup.target import Target
 from tracekit.run.write import is_run, new_folder
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.units import Factor, parse_factor
 
 _KINDS = ("scale", "speed", "concurrency")
 _FORMAT = "tracekit-sweep"

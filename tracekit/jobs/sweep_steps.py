@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracekit.analysis.capacity import Step, has_clearly_failed, judge_step
-from tracekit.analysis.capacity_view import outcome_in_words
+from tracekit.analysis.report.summary import Figures, is_scheduled
 from tracekit.analysis.slo import Slo
-from tracekit.analysis.summary import Figures, is_scheduled
-from tracekit.errors import TracekitError
+from tracekit.analysis.sweep.search import Step, has_clearly_failed, judge_step
+from tracekit.analysis.sweep.view import outcome_in_words
+from tracekit.common.errors import TracekitError
+from tracekit.common.terminal import notice
+from tracekit.common.units import SECOND
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.replay import replay_step
 from tracekit.jobs.report import report
+from tracekit.replayer.driver.progress import Progress
+from tracekit.replayer.driver.scrape import Scraper
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.progress import Progress
-from tracekit.replayer.scrape import Scraper
-from tracekit.replayer.target import Target
+from tracekit.replayer.setup.target import Target
 from tracekit.run.read import open_run
 from tracekit.run.write import NewParent
-from tracekit.terminal import notice
 from tracekit.trace.read import TraceSource
-from tracekit.units import SECOND
 
 _JUDGED_ENDINGS = ("complete", "duration", "stopped", "error_rate")
 _DRAIN_S = 60

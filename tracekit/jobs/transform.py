@@ -6,14 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
-from tracekit.analysis.view import counted
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
-from tracekit.terminal import notice
-from tracekit.trace import transform as reshape
+from tracekit.analysis.render.view import counted
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath
+from tracekit.common.terminal import notice
+from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
+from tracekit.content import transform as reshape
 from tracekit.trace.read import Trace, TraceSource
 from tracekit.trace.write import claim_trace, write_trace
-from tracekit.units import Factor, Time, format_time, parse_factor, parse_time
 
 
 def transform(

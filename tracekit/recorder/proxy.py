@@ -16,13 +16,13 @@ from aiohttp import web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
-from tracekit.limits import MAX_BODY_BYTES
+from tracekit.common.jsonio import storable
+from tracekit.common.limits import MAX_BODY_BYTES
+from tracekit.common.units import MS
+from tracekit.link.capture import Capture
 from tracekit.recorder.usage import UsageFilter, asking_for_usage
 from tracekit.recorder.websocket import relay_websocket
-from tracekit.trace.capture import Capture
-from tracekit.units import MS
 from tracekit.wire.apis import api_at
-from tracekit.wire.jsonio import storable
 from tracekit.wire.urls import Url, basic_credentials
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "te"}

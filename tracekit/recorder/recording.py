@@ -1,4 +1,4 @@
-"""A running recorder: the proxy on a thread of its own, and the scribe that it feeds."""
+"""A running recorder: the proxy on a thread of its own, and the writer that it feeds."""
 
 import asyncio
 import gc
@@ -15,10 +15,10 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from tracekit.errors import TracekitError
+from tracekit.common.errors import TracekitError
+from tracekit.link.capture import Capture
 from tracekit.recorder.proxy import Proxy
-from tracekit.recorder.scribe import Message, Settings, Tally, framed
-from tracekit.trace.capture import Capture
+from tracekit.recorder.writer import Message, RecordingCounts, Settings, framed
 
 _MOST_BACKLOG_BYTES = 512 << 20
 
@@ -28,13 +28,13 @@ class Recording:
 
     def __init__(self, settings: Settings, make_proxy: Callable[[Callable[[Capture], None]], Proxy]) -> None:
         self.proxy = make_proxy(lambda capture: self._send((capture, None)))
-        self.dropped = 0  # before they reached the scribe
-        self.tally = Tally()
+        self.dropped = 0  # before they reached the writer
+        self.tally = RecordingCounts()
         self._loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
         self._thread: threading.Thread | None = None
-        self._scribe = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tracekit.recorder.scribe", msgspec.json.encode(settings)],
+        self._writer = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tracekit.recorder.writer", msgspec.json.encode(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -47,11 +47,11 @@ class Recording:
             },
             process_group=0,  # it outlasts Ctrl-C, to write down what is left
         )
-        assert self._scribe.stdin and self._scribe.stdout
-        self._to_scribe, self._from_scribe = self._scribe.stdin, self._scribe.stdout
+        assert self._writer.stdin and self._writer.stdout
+        self._to_writer, self._from_writer = self._writer.stdin, self._writer.stdout
 
     def start(self, listener: socket.socket) -> None:
-        if not self._from_scribe.readline():
+        if not self._from_writer.readline():
             raise TracekitError("The recorder's writing process did not start.")
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(listener, started), daemon=True)
@@ -65,7 +65,7 @@ class Recording:
 
     @property
     def is_writing(self) -> bool:
-        return self._scribe.poll() is None
+        return self._writer.poll() is None
 
     def stop(self) -> None:
         """Cuts the requests in flight, and returns once all is in the journal. It can be called again."""
@@ -74,9 +74,9 @@ class Recording:
                 self._loop.call_soon_threadsafe(self._stop.set)
             self._thread.join()
         else:
-            self._to_scribe.close()
-            self._from_scribe.close()
-        self._scribe.wait()
+            self._to_writer.close()
+            self._from_writer.close()
+        self._writer.wait()
 
     def _run(self, listener: socket.socket, started: Future[None]) -> None:
         gc.freeze()  # a full collection would walk every imported module, with all streams waiting
@@ -88,13 +88,13 @@ class Recording:
             started.set_exception(error)
         finally:
             gc.unfreeze()
-            self._to_scribe.close()
+            self._to_writer.close()
             self._loop.close()
 
     async def _serve(self, listener: socket.socket, started: Future[None]) -> None:
-        self._pipe, _ = await self._loop.connect_write_pipe(asyncio.Protocol, self._to_scribe)
+        self._pipe, _ = await self._loop.connect_write_pipe(asyncio.Protocol, self._to_writer)
         news = asyncio.StreamReader()
-        await self._loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(news), self._from_scribe)
+        await self._loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(news), self._from_writer)
         listening = asyncio.create_task(self._listen(news))
         async with self.proxy.serving(listener):
             started.set_result(None)
@@ -104,7 +104,7 @@ class Recording:
 
     async def _listen(self, news: asyncio.StreamReader) -> None:
         async for line in news:
-            self.tally = msgspec.json.decode(line, type=Tally)
+            self.tally = msgspec.json.decode(line, type=RecordingCounts)
 
     def _send(self, message: Message) -> None:
         if self._pipe.is_closing() or self._pipe.get_write_buffer_size() > _MOST_BACKLOG_BYTES:

@@ -2,7 +2,7 @@
 
 import re
 
-from tracekit.wire.jsonio import dumps, loads
+from tracekit.common.jsonio import dumps, loads
 
 _EVENT = re.compile(rb"(?s).*?(?:\r\n\r\n|\n\n|\r\r)")
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
+from tracekit.common.terminal import notice
+from tracekit.common.units import SECOND
 from tracekit.recorder.recording import Recording
-from tracekit.terminal import notice
-from tracekit.units import SECOND
 
 _TICK_S = 0.05
 _PLAIN_LINE_EVERY_S = 5

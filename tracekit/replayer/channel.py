@@ -36,7 +36,7 @@ class Ready(msgspec.Struct, tag=True):
     pass
 
 
-class Tally(msgspec.Struct, tag=True):
+class WorkerCounts(msgspec.Struct, tag=True):
     """Counts since the start, and samples since the last tally."""
 
     in_flight: int = 0
@@ -47,7 +47,7 @@ class Tally(msgspec.Struct, tag=True):
     lateness_ns: list[int] = []
 
 
-class Part(msgspec.Struct, tag=True):
+class ParquetPart(msgspec.Struct, tag=True):
     """The payload is Parquet."""
 
     table: str
@@ -60,7 +60,7 @@ class Done(msgspec.Struct, tag=True):
     cpu_ns: int
 
 
-Message = Plan | Rows | Start | Stop | WantRows | Ready | Tally | Part | Done
+Message = Plan | Rows | Start | Stop | WantRows | Ready | WorkerCounts | ParquetPart | Done
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from tracekit.errors import InputError, require_utf8
-from tracekit.outputs import StrPath
-from tracekit.units import Factor, Time, parse_factor, parse_time
+from tracekit.common.errors import InputError, require_utf8
+from tracekit.common.outputs import StrPath
+from tracekit.common.units import Factor, Time, parse_factor, parse_time
 
 ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
 _MAX_COUNT = 1_000_000

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tracekit.trace.render import Template, TraceMessage
-from tracekit.units import SECOND
+from tracekit.common.units import SECOND
+from tracekit.content.render import Template, TraceMessage
 from tracekit.wire.profiles import PROFILES, Profile
 from tracekit.wire.urls import Url
 
@@ -70,7 +70,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     delays_acks: bool = False  # in mid-stream; only for a server that does not wait for them
 
 
-class Wording(msgspec.Struct, frozen=True):
+class RequestSettings(msgspec.Struct, frozen=True):
     """How a row becomes a request."""
 
     profile: Profile = PROFILES["generic"]
@@ -95,7 +95,7 @@ class Deadlines(msgspec.Struct, frozen=True):
 class Plan(msgspec.Struct, frozen=True, tag=True):
     endpoints: list[Endpoint]
     load: Load
-    wording: Wording
+    settings: RequestSettings
     deadlines: Deadlines
     lap: Lap = Lap()
     secrets: list[str] = []

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from tracekit.errors import InputError, require_utf8
-from tracekit.outputs import StrPath
+from tracekit.common.errors import InputError, require_utf8
+from tracekit.common.outputs import StrPath
 from tracekit.run.schema import FORMAT_VERSION, TABLES, RunInfo
 
 

@@ -6,7 +6,7 @@ import msgspec
 import pyarrow as pa
 
 from tracekit import __version__
-from tracekit.columns import column
+from tracekit.common.columns import column
 
 FORMAT_VERSION = 1
 _INT, _TEXT, _BOOL = pa.int64(), pa.string(), pa.bool_()

@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.outputs import whole_file, whole_folder
+from tracekit.common.outputs import whole_file, whole_folder
 from tracekit.run.schema import TABLES, RunInfo
 
 _MERGED_GROUP_ROWS = 64 * 1024

@@ -4,9 +4,9 @@ import time
 import uuid
 from typing import Any, ClassVar
 
+from tracekit.common.jsonio import Json, dumps
 from tracekit.sim.model import ASSISTANT, RefusedError, generate, plain, templated
-from tracekit.wire.api import Api
-from tracekit.wire.jsonio import Json, dumps
+from tracekit.wire.apis.base import Api
 from tracekit.wire.reply import count, string
 
 MODEL = "simulated"

@@ -4,9 +4,9 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from tracekit.errors import InputError
-from tracekit.limits import MAX_TOKENS
-from tracekit.units import SECOND
+from tracekit.common.errors import InputError
+from tracekit.common.limits import MAX_TOKENS
+from tracekit.common.units import SECOND
 
 BLOCK_TOKENS = 16
 _BATCH_THAT_DOUBLES_A_STEP = 128

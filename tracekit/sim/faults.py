@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
 
-from tracekit.errors import InputError
+from tracekit.common.errors import InputError
 
 REFUSALS = ("429", "500", "503")
 KINDS = (*REFUSALS, "error", "abort", "cut", "empty", "stall", "reset", "garbage")

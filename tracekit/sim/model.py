@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.common.jsonio import dumps
+from tracekit.content.filler import seeded_words
 from tracekit.sim.engine import BLOCK_TOKENS, Job
-from tracekit.trace.filler import seeded_words
-from tracekit.wire.api import Api, text_of
-from tracekit.wire.jsonio import dumps
+from tracekit.wire.apis.base import Api, text_of
 
 NATURAL_TOKENS = range(16, 241)
 ASSISTANT = b"<assistant>"

@@ -11,15 +11,15 @@ from functools import partial
 
 from aiohttp import web
 
-from tracekit.limits import MAX_BODY_BYTES
+from tracekit.common.jsonio import Json, dumps, loads
+from tracekit.common.limits import MAX_BODY_BYTES
+from tracekit.common.units import MS, SECOND
 from tracekit.sim.answers import ANSWERS, MODEL, Answer, error_body
 from tracekit.sim.engine import Engine, Hardware, Job
 from tracekit.sim.faults import REFUSALS
 from tracekit.sim.model import ASSISTANT, END_OF_MESSAGE, RefusedError, plain
-from tracekit.units import MS, SECOND
-from tracekit.wire.api import Api
 from tracekit.wire.apis import APIS
-from tracekit.wire.jsonio import Json, dumps, loads
+from tracekit.wire.apis.base import Api
 
 BACKLOG = 4096
 _STORED_BYTES = 128 << 20  # of conversations that previous_response_id can name

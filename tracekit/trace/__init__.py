@@ -1,1 +1,1 @@
-"""The trace: its format, its content, and what can be worked out from it."""
+"""The trace's file format: its schema, reading, writing and validation, and its graph."""

@@ -13,11 +13,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.errors import InputError, require_utf8
-from tracekit.limits import MAX_TIME_NS
-from tracekit.outputs import StrPath
-from tracekit.trace.content import added_column
+from tracekit.common.errors import InputError, require_utf8
+from tracekit.common.limits import MAX_TIME_NS
+from tracekit.common.outputs import StrPath
 from tracekit.trace.graph import Edges, Positions, first_alike, first_connected, on_a_cycle, positions_of
+from tracekit.trace.history import added_column
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.schema import FORMAT_VERSION, METADATA_KEY
 from tracekit.trace.validate import DTYPES, check_chains, check_content, check_messages, checked_columns

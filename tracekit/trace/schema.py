@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from tracekit.columns import column
+from tracekit.common.columns import column
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"tracekit"  # its value is JSON: {"format_version": 1, "origin": {...}}

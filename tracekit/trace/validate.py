@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tracekit.errors import InputError
-from tracekit.limits import MAX_BODY_BYTES, MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import loads
+from tracekit.common.limits import MAX_BODY_BYTES, MAX_TIME_NS, MAX_TOKENS
 from tracekit.trace.graph import Positions
 from tracekit.trace.schema import COLUMNS, STATUSES
 from tracekit.wire.apis import APIS
-from tracekit.wire.jsonio import loads
 
 DTYPES = pl.DataFrame(COLUMNS.empty_table()).schema
 _LARGEST_ID = 2**62  # which leaves room for the laps of --loop

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.outputs import StrPath, claim, whole_file
+from tracekit.common.outputs import StrPath, claim, whole_file
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import COLUMNS, FORMAT_VERSION, METADATA_KEY
 

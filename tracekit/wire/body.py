@@ -1,7 +1,7 @@
 """Reads a reply's body, streamed or not, into chunks and a `Reply`."""
 
-from tracekit.limits import MAX_EVENT_BYTES
-from tracekit.wire.api import Api
+from tracekit.common.limits import MAX_EVENT_BYTES
+from tracekit.wire.apis.base import Api
 from tracekit.wire.reply import Chunk, Chunks, error_message
 from tracekit.wire.sse import EventTooLargeError, Framer
 

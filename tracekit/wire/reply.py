@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from tracekit.wire.jsonio import Json, dumps, loads, storable
+from tracekit.common.jsonio import Json, dumps, loads, storable
 from tracekit.wire.plain import PlainRun
 from tracekit.wire.sse import COMMENT, STRAY
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tracekit.limits import MAX_EVENT_BYTES
+from tracekit.common.limits import MAX_EVENT_BYTES
 
 Event = tuple[str, bytes]
 """The event's name (empty if it has none) and its data."""

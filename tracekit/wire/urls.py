@@ -5,9 +5,9 @@ from base64 import b64encode
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
-from tracekit.errors import InputError, require_utf8
-from tracekit.wire.api import Api
+from tracekit.common.errors import InputError, require_utf8
 from tracekit.wire.apis import api_at
+from tracekit.wire.apis.base import Api
 
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 

@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from tracekit.errors import InputError
-from tracekit.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.errors import InputError
+from tracekit.common.limits import MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.units import parse_time
 from tracekit.trace.ids import Ints
-from tracekit.units import parse_time
 
 Amount = int | float | str
 Draw = Callable[[np.random.Generator, int], Ints]

@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
-from tracekit.trace.arrivals import CONSTANT, POISSON, Stage, arrivals
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import storable
+from tracekit.common.outputs import StrPath
+from tracekit.common.units import SECOND, Time, parse_time
+from tracekit.content.arrivals import CONSTANT, POISSON, Ramp, arrivals
+from tracekit.content.transform import MAX_REQUESTS, interleave
 from tracekit.trace.ids import key_of
-from tracekit.trace.transform import MAX_REQUESTS, interleave
-from tracekit.units import SECOND, Time, parse_time
-from tracekit.wire.jsonio import storable
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
@@ -28,7 +28,7 @@ _MOST_DRAWS = 16
 class _Plan(NamedTuple):
     group: Group
     key: int
-    stages: list[Stage]  # in sessions a second
+    stages: list[Ramp]  # in sessions a second
     session_size: float  # its mean number of requests
     session_ns: int  # hardly any session lasts longer
 
@@ -37,7 +37,7 @@ class _Plan(NamedTuple):
         return sum(stage.expected for stage in self.stages)
 
     def stretched(self, time: float, rate: float) -> "_Plan":
-        stages = [Stage(length * time, first * rate, last * rate) for length, first, last in self.stages]
+        stages = [Ramp(length * time, first * rate, last * rate) for length, first, last in self.stages]
         return self._replace(stages=stages)
 
 
@@ -104,12 +104,12 @@ def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:
     return rows.drop("interarrival_ns").with_columns(pl.col("arrival_ns") - pl.first("arrival_ns"))
 
 
-def _profiles(spec: Workload, rate: float | None) -> tuple[float, list[list[Stage]]]:
+def _profiles(spec: Workload, rate: float | None) -> tuple[float, list[list[Ramp]]]:
     """The trace's length, and each group's requests a second over it. `rate` sets the mean of their sum."""
 
-    def written(table: Workload | Group) -> list[Stage]:
+    def written(table: Workload | Group) -> list[Ramp]:
         return [
-            Stage(parse_time(stage.duration, ""), stage.rate, stage.rate if stage.ramp_to is None else stage.ramp_to)
+            Ramp(parse_time(stage.duration, ""), stage.rate, stage.rate if stage.ramp_to is None else stage.ramp_to)
             for stage in table.stages
         ]
 
@@ -124,16 +124,16 @@ def _profiles(spec: Workload, rate: float | None) -> tuple[float, list[list[Stag
     for group in spec.groups:
         table = spec if group in sharing else group
         share = (group.share or 1) / sum(other.share or 1 for other in sharing) if group in sharing else 1
-        stages = written(table) or [Stage(staged_ns or length_ns, table.rate or 0, table.rate or 0)]
+        stages = written(table) or [Ramp(staged_ns or length_ns, table.rate or 0, table.rate or 0)]
         profiles.append(np.array(stages) * [length_ns / (staged_ns or length_ns), share, share])
-    requests = sum(Stage(*stage).expected for stages in profiles for stage in stages)
+    requests = sum(Ramp(*stage).expected for stages in profiles for stage in stages)
     if requests < 1e-30:
         raise InputError("every rate is 0. Raise one.")
     factor = rate * length_ns / SECOND / requests if rate else 1
-    return length_ns, [[Stage(*stage * [1, factor, factor]) for stage in stages] for stages in profiles]
+    return length_ns, [[Ramp(*stage * [1, factor, factor]) for stage in stages] for stages in profiles]
 
 
-def _plan(spec: Workload, group: Group, stages: list[Stage], key: int) -> _Plan:
+def _plan(spec: Workload, group: Group, stages: list[Ramp], key: int) -> _Plan:
     """Rates are in requests, but it is sessions that start. A trial tells how many requests a session has."""
     rng = np.random.default_rng([key % 2**63, 0])
     size = draw_sessions(group, spec.service, 8, rng, key).steps.height / 8
@@ -147,7 +147,7 @@ def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> Sessions:
     """A slice of traffic that began earlier, so that the rate holds from the first second to the last."""
     wanted, rate = plan.sessions * plan.session_size, plan.stages[0].rate
     if plan.session_ns:
-        plan = plan._replace(stages=[Stage(plan.session_ns, rate, rate), *plan.stages])
+        plan = plan._replace(stages=[Ramp(plan.session_ns, rate, rate), *plan.stages])
     check_size(work := plan.sessions * plan.session_size)
     slices = []
     # A few sessions can hold far more or fewer requests than the rate asks for, so a small trace is drawn again.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from tracekit.errors import InputError
-from tracekit.outputs import StrPath
+from tracekit.common.errors import InputError
+from tracekit.common.outputs import StrPath
 from tracekit.workloads.spec import Workload
 
 PRESETS = ("chat", "agent", "rag", "document-qa", "long-context", "batch")

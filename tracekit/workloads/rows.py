@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from tracekit.trace.content import added_column
+from tracekit.trace.history import added_column
 from tracekit.trace.ids import key_of, mix
 from tracekit.trace.nested import nest
 from tracekit.workloads.sessions import IS_FIRST, IS_LAST, PROMPT, Sessions

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from tracekit.errors import InputError
-from tracekit.limits import MAX_TIME_NS
+from tracekit.common.errors import InputError
+from tracekit.common.limits import MAX_TIME_NS
+from tracekit.common.units import parse_time
+from tracekit.content.transform import MAX_REQUESTS
 from tracekit.trace.ids import Ints, key_of, mix
-from tracekit.trace.transform import MAX_REQUESTS
-from tracekit.units import parse_time
 from tracekit.workloads.distributions import counts, times
 from tracekit.workloads.spec import Conversation, Group, Service
 

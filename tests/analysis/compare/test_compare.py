@@ -1,0 +1,199 @@
+import json
+import math
+
+import numpy as np
+import polars as pl
+import pytest
+
+import tracekit
+from benchmarks import decisions
+from tests.support import queues
+from tracekit.common.errors import InputError
+from tracekit.run.schema import TraceInfo
+
+DUE = np.arange(200.0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Writes a run of 200 requests, one a second, with a TTFT of 100 ms and a TPOT of 20 ms times `slow`."""
+
+    def write(name, slow=1.0, *, due=DUE, info=None, **columns):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        rows = queues.requests(due, due + 0.1 * slow, due + 0.3 * slow, **columns)
+        return queues.write_run(tmp_path / name, rows, **info or {})
+
+    return write
+
+
+def against(*sides, **options):
+    return tracekit.compare(*sides, **options).figures["comparisons"][0]
+
+
+def remarks(comparison):
+    return {(remark["side"], remark["kind"]) for remark in comparison["remarks"]}
+
+
+@pytest.mark.parametrize(
+    ("slow", "word"), [(1.25, "worse"), (0.8, "better"), (1.03, "no real difference"), (1.08, "cannot tell")]
+)
+def test_each_change_has_an_interval_and_a_word(run, slow, word):
+    result = against(run("a"), run("b", slow))
+    assert (result["verdict"], result["unit"], result["remarks"]) == (word, "block", [])
+    for name, before in (("ttft_p50", 100), ("tpot_p90", 20), ("itl_p99", 20), ("e2e_mean", 300)):
+        change = result["figures"][name]
+        assert [change["baseline"], change["value"]] == pytest.approx([before, before * slow])
+        assert [change["change"], *change["interval"]] == pytest.approx([slow - 1] * 3)
+        assert change["word"] == word
+
+
+def test_the_verdict_names_the_figures_that_it_rests_on(run, tmp_path):
+    later_start = queues.write_run(tmp_path / "c", queues.requests(DUE, DUE + 0.115, DUE + 0.315))
+    baseline = run("a")
+    assert "B is worse than A in ttft_p50 and ttft_p90, within" in str(tracekit.compare(baseline, later_start))
+    assert "B is better than A in ttft, tpot, itl and e2e, within" in str(tracekit.compare(baseline, run("b", 0.5)))
+
+
+def test_a_tail_of_two_requests_gets_no_word(run):
+    change = against(run("a"), run("b", 2))["figures"]["ttft_p99"]
+    assert (change["change"], change["interval"], change["word"]) == (pytest.approx(1), None, "cannot tell")
+
+
+def test_pairing_cancels_a_swing_that_both_sides_share(run):
+    swing = np.geomspace(0.1, 3, 200)
+    change = against(run("a", swing), run("b", swing * 1.2))["figures"]["ttft_p50"]
+    assert change["interval"] == pytest.approx((0.2, 0.2), abs=1e-4)
+
+
+def test_one_slow_stretch_is_one_piece_of_evidence(run):
+    in_a_row, spread_out = (np.where(slow, 2, 1) for slow in (DUE < 24, DUE % 25 < 3))
+    baseline = run("a")
+    assert against(baseline, run("b", in_a_row))["figures"]["e2e_mean"]["word"] == "cannot tell"
+    assert against(baseline, run("c", spread_out))["figures"]["e2e_mean"]["word"] == "worse"
+
+
+def test_with_repeats_the_run_is_the_unit(run, tmp_path):
+    for side, slows in (("a", (1, 1.2, 0.8)), ("b", (1.2, 1.44, 0.96)), ("c", (1, 1, 1)), ("d", (1.08, 1.08, 1.08))):
+        for number, slow in enumerate(slows, 1):
+            run(f"{side}/run-{number}", slow)
+    run("d/run-4", due=DUE[:5], info={"ended": "interrupted"})
+    noisy, exact = against(tmp_path / "a", tmp_path / "b"), against(tmp_path / "c", tmp_path / "d")
+    half = 4.604 * np.log([1, 1.2, 0.8]).std(ddof=1) * math.sqrt(2 / 3)
+    assert noisy["figures"]["ttft_p50"]["interval"] == pytest.approx(1.2 * np.exp([-half, half]) - 1, rel=1e-3)
+    assert (noisy["unit"], noisy["verdict"], exact["verdict"]) == ("run", "cannot tell", "worse")
+    assert remarks(exact) == {("B", "ended_early")}
+
+
+def test_a_side_that_fails_its_slowest_is_worse_however_fast_the_rest(run):
+    whole, shedding = run("a"), run("b", 0.5, status=np.where(DUE % 8 == 0, "failed", "ok"))
+    result = tracekit.compare(whole, shedding).to_dict()["comparisons"][0]
+    assert (result["verdict"], remarks(result)) == ("worse", {("B", "failures")})
+    assert result["figures"]["ttft_p50"]["word"] == "cannot tell"
+    assert result["figures"]["ttft_p90"]["infinite"] == ["value", "change"]
+    assert result["figures"]["error_rate"]["change"] == 0.125
+    assert against(shedding, whole)["verdict"] == "better"
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "verdict"),
+    [
+        ("shorter_replies", {"output_tokens": 8}, "cannot tell"),
+        ("fell_behind", {"planned_ns": pl.col("due_ns") // 2}, "cannot tell"),
+        ("unpaired", {"status": np.where(DUE < 190, "ok", "cancelled")}, "cannot tell"),
+        ("shorter_prompts", {"input_tokens": 50}, "better"),
+        ("client_behind", {"flagged": True}, "better"),
+    ],
+)
+def test_a_side_that_had_it_easier_is_remarked_on(run, kind, how, verdict):
+    result = against(run("a"), run("b", 0.5, **how))
+    assert (result["verdict"], ("B", kind) in remarks(result)) == (verdict, True)
+
+
+def test_an_overloaded_side_is_not_praised_for_its_tpot(run, tmp_path):
+    ends = 1.5 * (DUE + 1)
+    result = against(run("a"), queues.write_run(tmp_path / "b", queues.requests(DUE, ends - 0.1, ends)))
+    assert result["figures"]["tpot_p50"]["change"] == pytest.approx(-0.5)
+    assert (result["verdict"], remarks(result)) == ("worse", {("B", "overloaded")})
+
+
+def test_throughput_counts_only_without_a_schedule(run):
+    info = {"options": {"concurrency": 1}}
+    slow, fast = (run(name, pace / 0.3, due=DUE * pace, info=info) for name, pace in (("a", 1), ("b", 0.5)))
+    change = against(slow, fast)["figures"]["requests_per_s"]
+    assert (change["baseline"], change["value"], change["word"]) == (pytest.approx(1), pytest.approx(2), "better")
+    assert "requests_per_s" not in against(run("c"), run("d"))["figures"]
+
+
+def test_by_shows_where_the_change_is(run):
+    turn = np.tile([1, 2], 100)
+    groups = against(run("a", turn=turn), run("b", 1 / turn, turn=turn), by="turn")["groups"]
+    words = [(group["label"], group["requests"], group["figures"]["ttft_p50"]["word"]) for group in groups]
+    assert words == [("1", 100, "no real difference"), ("2", 100, "better")]
+
+
+def test_the_set_up_is_shown_and_other_requests_are_refused(run):
+    baseline, faster = run("a"), run("b", info={"options": {"speed": 2.0}})
+    assert tracekit.compare(baseline, faster).figures["setup_differences"] == {"speed": ["1.0", "2.0"]}
+    other = {"trace": TraceInfo(name="trace.parquet", digest="1", requests=200, duration_ns=0)}
+    for side, message in (
+        (run("c", info=other), "different traces"),
+        (run("d", info={"options": {"scale": 2.0}}), "--scale"),
+        (run("e", status="cancelled"), "in common"),
+        (baseline / "absent", "not a run folder"),
+        (baseline / "run.json", "not a whole Parquet"),
+    ):
+        with pytest.raises(InputError, match=message):
+            tracekit.compare(baseline, side)
+
+
+def test_a_recording_can_be_a_side(tmp_path, sim_url):
+    trace = pl.DataFrame({"arrival_ns": np.arange(20) * 10**7}).with_columns(input_tokens=50, output_tokens=11)
+    trace.write_parquet(tmp_path / "bare.parquet")
+    trace.with_columns(ttft_ns=20 * 10**9, duration_ns=70 * 10**9).write_parquet(recorded := tmp_path / "t.parquet")
+    tracekit.replay(recorded, url=sim_url, output=tmp_path / "run")
+    result = against(recorded, tmp_path / "run", by="turn", html=tmp_path / "page.html")
+    assert [result["figures"][name]["baseline"] for name in ("ttft_p50", "tpot_p50")] == [20_000, 5000]
+    assert (result["verdict"], ("A", "recorded") in remarks(result)) == ("better", True)
+    with pytest.raises(InputError, match="no recorded latencies"):
+        tracekit.compare(tmp_path / "bare.parquet", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("gate", "status"),
+    [
+        *[("ttft_p99>+10%", 1), ("ttft_p99 > 20%", 0), ("e2e_p95>+50ms", 1), ("e2e_mean>+0.1s", 0)],
+        *[("error_rate>+1%", 0), ("requests_per_s<-5%", 0), ("cache_hit_ratio<-5%", 1)],
+    ],
+)
+def test_a_gate_fails_past_its_limit_or_on_an_unknown_figure(run, gate, status):
+    assert tracekit.compare(run("a"), run("b", 1.2), fail_if=gate).exit_status == status
+
+
+def test_a_run_that_was_cut_short_or_all_failed_passes_no_gate(run):
+    baseline = run("a")
+    for side in (run("b", info={"ended": "cut_short"}), run("c", status="failed")):
+        assert tracekit.compare(baseline, side, fail_if="ttft_p50>+10%").exit_status == 1
+
+
+@pytest.mark.parametrize("gate", ["ttft_p99", "ttft>+10%", "ttft_p99>500ms", "error_rate>+1s", "ttft_p99>+1parsec"])
+def test_an_odd_gate_is_refused(gate):
+    with pytest.raises(InputError, match="--fail-if"):
+        tracekit.compare("a", "b", fail_if=gate)
+
+
+def test_text_stays_text_in_every_form(run, cli, tmp_path):
+    nasty = "</script><b>\x1b[31m|"
+    sides = run("a", group=nasty), run("b", 1.5, group=nasty, model=nasty), run("c", 0.5)
+    result = tracekit.compare(*sides, by="group", html=tmp_path / "page.html")
+    for form in (result.to_markdown(), (tmp_path / "page.html").read_text()):
+        assert "</script><b>" not in form
+    assert "\x1b" not in repr(result)
+    assert "within this run" in repr(result)
+    printed = json.loads(cli("compare", *sides, "--json", "--fail-if", "ttft_p99>+10%", status=1).stdout)
+    assert [each["verdict"] for each in printed["comparisons"]] == ["worse", "better"]
+
+
+def test_verdicts_on_noisy_queues():
+    same, slower, shedding = zip(*(decisions.verdicts("8 slots, 70% busy", seed) for seed in range(8)), strict=True)
+    assert set(same) <= {"no real difference", "cannot tell"}
+    assert set(slower) == set(shedding) == {"worse"}

@@ -1,0 +1,1 @@
+"""Which of several set-ups is better on one trace."""

@@ -1,0 +1,1 @@
+"""A trace's figures, for people."""

@@ -1,0 +1,1 @@
+"""Did the server keep up, did tracekit keep up, and did the server do the trace's work?"""

@@ -1,0 +1,145 @@
+"""What belongs to one conversation and what is common to many, so that a copy can act as other users would."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from tracekit.common.jsonio import dumps, loads
+from tracekit.content.filler import SALT_WORDS, seeded_words
+from tracekit.trace.graph import Edges, Positions, first_connected
+from tracekit.trace.ids import Ints, mix
+from tracekit.trace.nested import edit_field
+from tracekit.trace.read import Trace
+from tracekit.wire.apis.base import with_prefix
+
+_POPULAR = 8  # more requests than branch off from one place in a conversation; fewer do in a tiny trace
+
+
+class _Text(NamedTuple):
+    """A message with text. Like a block, it has an id that stands for the whole prefix."""
+
+    id: int
+    previous: int  # its place in the list of all such messages, or -1
+    depth: int
+    row: int
+    place: int  # among its row's added messages
+    message: dict[str, Any]
+
+
+class Sharing:
+    """For a frame from `read_trace`. `conversations` gives, for each row, the first row of its conversation."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self._rows, self._texts = rows, _texts(rows)
+        self.blocks = pl.concat([_blocks(rows), _as_blocks(self._texts)])
+        families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
+        self.conversations = first_connected(rows.height, _continuations(self.blocks, families))[families]
+
+    def copies(self, chosen: Ints, keys: Ints) -> pl.Series:
+        """The `added` of the chosen rows. Rows with different keys share the common prefixes and nothing else."""
+        common = self._common()
+
+        def rekey(ids: pl.Series, key: Ints) -> pl.Series:
+            return ids.zip_with(ids.is_in(common.implode()), pl.Series(mix(ids.to_numpy(), key)))
+
+        added = edit_field(
+            self._rows["added"].rechunk().gather(chosen),
+            "blocks",
+            lambda blocks, row: edit_field(blocks, "id", lambda ids, message: rekey(ids, keys[row][message])),
+        )
+        if not self._texts:
+            return added
+        places = self._places_to_mark(set(common))[chosen]
+
+        def mark(messages: pl.Series, row: Ints) -> pl.Series:
+            wanted = np.flatnonzero(np.arange(len(row)) - np.searchsorted(row, row) == places[row])
+            marks = {key: "".join(seeded_words(str(key), SALT_WORDS))[1:] + " " for key in np.unique(keys)}
+            api = self._rows["api"].gather(chosen[row[wanted]])
+            marked = map(_marked, messages.gather(wanted), map(marks.__getitem__, keys[row[wanted]]), api)
+            return messages.scatter(wanted, pl.Series(list(marked), dtype=pl.String))
+
+        return edit_field(added, "json", mark)
+
+    def _common(self) -> pl.Series:
+        """The blocks that several conversations open with. A whole prompt is a user's own, even if others sent it."""
+        row, block, place = pl.col("row"), pl.col("block"), self.blocks["row"].to_numpy()
+        is_later = pl.lit((self._rows["base"].is_not_null() & self._rows["keep"].ne_missing(0)).gather(place))
+        own = block.filter(is_later | row.ne_missing(row.shift(-1))).implode()
+        after_own = row.eq_missing(pl.when(block.is_in(own)).then(row).forward_fill())
+        blocks = self.blocks.with_columns(user=self.conversations[place]).filter(~after_own)
+        if not self.conversations.any():  # with nothing to compare it with, only a role can tell
+            return blocks.filter(pl.col("role").is_in(["system", "developer"]))["block"]
+        spread = blocks.group_by("block").agg(first=pl.min("user"), last=pl.max("user"))
+        return spread.filter(pl.col("first") != pl.col("last"))["block"]
+
+    def _places_to_mark(self, common: set[int]) -> Ints:
+        """For each row, the added message at which its conversation stops being common, or -1."""
+        places = np.full(self._rows.height, -1)
+        is_marked: list[bool] = []
+        for text in self._texts:
+            marked, json = text.previous >= 0 and is_marked[text.previous], text.message["json"]
+            # Live history would replace a mark in a reply.
+            if not marked and text.id not in common and text.message["role"] != "assistant":
+                marked = _marked(json, "@", "chat") != _marked(json, "", "chat")
+                places[text.row] = text.place if marked else -1
+            is_marked.append(marked)
+        return places
+
+
+def _marked(json: str, mark: str, api: str) -> str:
+    message = loads(json)
+    parts = message.get("content") if isinstance(message, dict) else None
+    if isinstance(parts, list) and parts and isinstance(parts[0], dict) and parts[0].get("type") == "tool_result":
+        parts[0] = with_prefix(parts[0], mark)  # nothing may come before a tool's result
+    else:
+        message = with_prefix(message, mark, "input_text" if api == "responses" else "text")
+    return dumps(message).decode()
+
+
+def _texts(rows: pl.DataFrame) -> list[_Text]:
+    texts: list[_Text] = []
+    last_of: dict[int, int] = {}
+    with_text = rows.with_row_index("row").filter(pl.col("options").is_not_null())
+    for row, request, base, keep, added in with_text.select("row", "id", "base", "keep", "added").iter_rows():
+        last = last_of.get(base, -1)
+        while last >= 0 and keep is not None and texts[last].depth > keep:
+            last = texts[last].previous
+        for place, message in enumerate(added):
+            prefix, depth = (texts[last].id, texts[last].depth) if last >= 0 else (0, 0)
+            texts.append(_Text(hash((prefix, message["json"])), last, depth + 1, row, place, message))
+            last = len(texts) - 1
+        last_of[request] = last
+    return texts
+
+
+def _as_blocks(texts: list[_Text]) -> pl.DataFrame:
+    listed = [(text.row, text.message["role"], text.id, True) for text in texts]
+    schema = {"row": pl.UInt32, "role": pl.String, "block": pl.Int64, "ends_message": pl.Boolean}
+    return pl.DataFrame(listed, schema, orient="row")
+
+
+def _blocks(rows: pl.DataFrame) -> pl.DataFrame:
+    messages = rows.select("added").with_row_index("row").explode("added").unnest("added").with_row_index("message")
+    blocks = messages.select("row", "role", "message", "blocks").explode("blocks").drop_nulls("blocks")
+    ends_message = pl.col("message").ne_missing(pl.col("message").shift(-1))
+    return blocks.select("row", "role", block=pl.col("blocks").struct["id"], ends_message=ends_message)
+
+
+def _continuations(blocks: pl.DataFrame, families: Positions) -> Edges:
+    """Links between requests that are each a session of their own, as in Mooncake, but read as one conversation.
+
+    A request continues the one that brought its last known block, unless that block is popular, or closes a message
+    that the other request followed with another, as a system prompt or a document does.
+    """
+    is_alone = pl.Series(np.bincount(families)[families] == 1)
+    row, popular = pl.col("row"), min(_POPULAR, max(len(families) // 4, 2))
+    blocks = blocks.with_columns(is_opening=pl.col("ends_message") & (row == row.shift(-1)).fill_null(False))
+    links = (
+        blocks.filter(is_alone.gather(blocks["row"]))
+        .select("row", "block", pl.col("is_opening").first().over("block"), earlier=row.first().over("block"))
+        .filter(pl.col("earlier") < row)
+        .filter(row.is_last_distinct())
+        .filter(~pl.col("is_opening") & (pl.len().over("block") < popular))
+    )
+    return Edges(*(links[name].cast(pl.Int32).to_numpy() for name in ("row", "earlier")))

@@ -1,0 +1,169 @@
+"""Describes a trace in figures. Messages are read a batch at a time, and only numbers are kept of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from tracekit.common.jsonio import Json
+from tracekit.common.units import MS, SECOND
+from tracekit.content.blocks import BlockEncoder
+from tracekit.content.cache import IdealCache
+from tracekit.content.lru import LruCurve, PromptTree
+from tracekit.trace.graph import positions_of
+from tracekit.trace.history import blocks_of
+from tracekit.trace.read import Trace
+from tracekit.trace.schema import NOT_REPLAYED
+
+_KEPT = [
+    *("arrival_ns", "session", "group", "model", "api", "status", "tokens_source"),
+    *("think_ns", "input_tokens", "output_tokens", "cached_tokens", "measured"),
+]
+_WINDOWS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400, 90 * 86_400)
+_MOST_WINDOWS = 60
+_MOST_LISTED = 100  # groups or models
+
+
+class Description(NamedTuple):
+    figures: Json
+    requests: pl.DataFrame  # the narrow columns, with `prompt_tokens` and `hit_tokens` as the cache model counts them
+
+
+def describe(trace: Trace) -> Description:
+    requests, curve = _scan(trace)
+    sessions = requests.group_by("session", maintain_order=True).agg(
+        pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")
+    )
+    gaps, fan_in = requests["arrival_ns"].diff().drop_nulls(), requests["parent_count"]
+    figures = {
+        "trace": trace.name,
+        **_totals(requests, trace.duration_ns),
+        "duration_s": trace.duration_ns / SECOND,
+        "recorded_hit_ratio": requests.select(_ratio("cached_tokens", "input_tokens")).item(),
+        "lead_in_requests": int((~requests["measured"]).sum()),
+        "not_replayed": int(requests["status"].is_in(NOT_REPLAYED).sum()),
+        "requests_with_parents": int((fan_in > 0).sum()),
+        "joins": int((fan_in > 1).sum()),
+        "unknown_input_tokens": requests["input_tokens"].null_count(),
+        "unknown_output_tokens": requests["output_tokens"].null_count(),
+        "burstiness": gaps.std() / gaps.mean() if len(gaps) > 1 and gaps.sum() else None,  # type: ignore[operator]
+        "rate_over_time": _rate_over_time(requests["arrival_ns"], trace.duration_ns),
+        "input_length": _spread(requests["input_tokens"]),
+        "output_length": _spread(requests["output_tokens"]),
+        "turns": _spread(sessions["len"]),
+        "session_s": _spread(sessions["ns"] / SECOND),
+        "think_ms": _spread(requests["think_ns"] / MS),
+        "interarrival_ms": _spread(gaps / MS),
+        "cache": _cache(curve, requests),
+        "groups": _totals_by(requests, "group", trace.duration_ns),
+        "models": _totals_by(requests, "model", trace.duration_ns),
+        **{name: _counts(requests[name]) for name in ("content", "api", "status", "tokens_source")},
+        "longest_session": sessions.select(pl.col("session").get(pl.col("len").arg_max())).item(),
+        "origin": trace.origin,
+    }
+    return Description(figures, requests)
+
+
+def _scan(trace: Trace) -> tuple[pl.DataFrame, LruCurve]:
+    cache, encoder, start = IdealCache(), BlockEncoder(b"inspect"), 0
+    batches, all_blocks = [], []
+    stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
+    for rows in trace.batches():
+        has_text, plain = rows["options"].is_not_null(), encoder.convert(rows)
+        hits = cache.hit_tokens(plain)
+        content = pl.when(has_text).then(pl.lit("text")).when(stored[start : start + rows.height])
+        batches.append(
+            rows.select(
+                *_KEPT,
+                plain["base"],
+                content=content.then(pl.lit("blocks")).otherwise(pl.lit("lengths")),
+                parent_count=pl.col("parents").list.len(),
+                prompt_tokens=plain["input_tokens"],
+                hit_tokens=hits,
+            )
+        )
+        blocks = blocks_of(plain).filter(pl.lit(hits.is_not_null()).gather("row"))
+        all_blocks.append(blocks.select(pl.col("row") + start, "block"))
+        start += rows.height
+    requests = pl.concat(batches)
+    return requests, LruCurve(_prompts(requests, pl.concat(all_blocks), trace), requests["measured"].to_numpy())
+
+
+def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> PromptTree:
+    """A request takes its known tokens from the one that brought its last known block, or else from its base."""
+    base = requests["base"]
+    source = np.where(base.is_null(), -1, positions_of(base.fill_null(0).to_numpy(), trace.ids)).astype(np.int64)
+    again = blocks.select("row", first=pl.first("row").over("block")).filter(pl.col("first") < pl.col("row"))
+    again = again.filter(pl.col("row").ne_missing(pl.col("row").shift(-1)))
+    source[again["row"].to_numpy()] = again["first"].to_numpy()
+    unsent = requests["hit_tokens"].is_null().to_numpy()
+    while len(passing := np.flatnonzero((source >= 0) & unsent[source])):
+        source[passing] = source[source[passing]]
+    length, known = (requests[name].fill_null(0).to_numpy() for name in ("prompt_tokens", "hit_tokens"))
+    return PromptTree(length * ~unsent, known, source)
+
+
+def _ratio(part: str, whole: str) -> pl.Expr:
+    """Over the measured requests for which both are known."""
+    counted = pl.col("measured") & pl.col(part).is_not_null() & pl.col(whole).is_not_null()
+    total = pl.col(whole).filter(counted).sum()
+    return pl.when(total > 0).then(pl.col(part).filter(counted).sum() / total)
+
+
+def _total_columns(duration_ns: int) -> dict[str, pl.Expr]:
+    return {
+        "requests": pl.len(),
+        "sessions": pl.n_unique("session"),
+        "requests_per_s": pl.len() * (SECOND / duration_ns) if duration_ns else pl.lit(None),
+        **{name: pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in ("input_tokens", "output_tokens")},
+        "ideal_hit_ratio": _ratio("hit_tokens", "prompt_tokens"),
+    }
+
+
+def _totals(requests: pl.DataFrame, duration_ns: int) -> Json:
+    return requests.select(**_total_columns(duration_ns)).row(0, named=True)
+
+
+def _totals_by(requests: pl.DataFrame, column: str, duration_ns: int) -> list[Json]:
+    """The largest first. Empty where no request has a value."""
+    if requests[column].null_count() == requests.height:
+        return []
+    totals = requests.group_by(name=column).agg(**_total_columns(duration_ns))
+    return totals.sort("requests", "name", descending=[True, False]).head(_MOST_LISTED).to_dicts()
+
+
+def _counts(values: pl.Series) -> dict[str, int]:
+    return dict(values.drop_nulls().value_counts().sort(values.name).iter_rows())
+
+
+def _spread(values: pl.Series) -> Json | None:
+    if (known := values.drop_nulls()).is_empty():
+        return None
+    p50, p90, p99 = np.percentile(known.to_numpy(), [50, 90, 99]).tolist()
+    return {"mean": known.mean(), "min": known.min(), "p50": p50, "p90": p90, "p99": p99, "max": known.max()}
+
+
+def _rate_over_time(arrival: pl.Series, duration_ns: int) -> Json:
+    """Requests a second by window. The last runs to the end from half a window or more, so no sliver makes a peak."""
+    duration_s = duration_ns / SECOND
+    window_s = next(width for width in _WINDOWS_S if duration_s <= width * _MOST_WINDOWS)
+    last = max(round(duration_s / window_s) - 1, 0)
+    widths = [*[window_s] * last, duration_s - last * window_s or window_s]
+    rates = np.bincount((arrival // (window_s * SECOND)).clip(0, last)) / widths
+    return {"window_s": window_s, "peak": float(rates.max()), "requests_per_s": rates.tolist()}
+
+
+def _cache(curve: LruCurve, requests: pl.DataFrame) -> Json:
+    prompt, hit = pl.col("prompt_tokens").filter(pl.col("hit_tokens").is_not_null()), pl.col("hit_tokens")
+    distinct = requests.select(prompt.sum() - hit.sum()).item()
+    total = requests.filter("measured").select(prompt.sum()).item()
+    most = max(curve.size_for(1.0) or 0, 1024)
+    sizes = [1 << bits for bits in range(8, (most - 1).bit_length() + 1)] if total else []
+    return {
+        "distinct_tokens": distinct,
+        "tokens_for_share_of_ideal": {f"{share:.0%}": curve.size_for(share) for share in (0.5, 0.9, 0.99)},
+        "lru": [
+            {"cache_tokens": size, "hit_ratio": float(hits / total)}
+            for size, hits in zip(sizes, curve.hit_tokens(sizes), strict=True)
+        ],
+    }

@@ -1,0 +1,109 @@
+"""What every format's requests go through to become a trace's rows: cleaning, ordering, linking and content."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from tracekit.common.jsonio import dumps
+from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, linked, parsed
+from tracekit.formats.ingest.cells import translated
+from tracekit.formats.ingest.hash_ids import with_blocks
+from tracekit.formats.ingest.sessions import with_parents
+from tracekit.formats.ingest.source import Source
+from tracekit.link.capture import Capture, to_call
+from tracekit.link.linker import Call
+from tracekit.trace.history import Row
+from tracekit.trace.validate import DTYPES
+from tracekit.wire.apis import APIS
+
+_AS_LOGGED = ("status", "ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "group", "session")
+
+
+def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.DataFrame:
+    """Takes `at` (a row's place in the file), any of a trace's plain columns, and the fields of a log.
+
+    Times stay on the file's own clock.
+    """
+    if "request_id" in rows.columns:
+        is_first = pl.struct(pl.exclude("at", "hash_ids")).is_first_distinct() | pl.col("request_id").is_null()
+        rows = _kept(source, rows, is_first, "repeated rows, left out")
+    if "api" in rows.columns:
+        apis = translated(rows["api"], _api_named)
+        if apis.count():  # otherwise the column is about something else
+            rows = _kept(source, rows, pl.col("api").is_null() | apis.is_not_null(), NOT_LLM_CALLS)
+        rows = rows.with_columns(translated(rows["api"], _api_named))
+    rows = _in_order(source, rows)
+    texts = [pl.col(name).str.contains(r'^\s*\[?\s*\{\s*"') for name in ("body", "messages") if name in rows.columns]
+    if texts and rows.select(pl.any_horizontal(texts).any()).item():
+        return linked(source, [call for row in rows.iter_rows(named=True) if (call := _exchange(source, row))])
+    if "input_tokens" not in rows.columns or not rows["input_tokens"].count():
+        raise source.error("has neither prompts nor their lengths. Give --column input_tokens=NAME.")
+    if rows["input_tokens"].has_nulls():
+        rows = _kept(source, rows, pl.col("input_tokens").is_not_null(), "rows with no prompt length, left out")
+    if {"session", "parent", "hash_ids"} & set(rows.columns):
+        absent = [name for name in ("session", "status", "duration_ns") if name not in rows.columns]
+        rows = rows.with_columns(pl.lit(None, DTYPES[name]).alias(name) for name in absent)
+        rows = with_parents(source, rows.with_columns(id=pl.int_range(pl.len())))
+    if "hash_ids" in rows.columns:
+        stated = rows["block_size"].max() if "block_size" in rows.columns else None
+        rows = with_blocks(source, rows, stated if isinstance(stated, int) and stated else block_size)
+    return rows.select(name for name in DTYPES if name in rows.columns)
+
+
+def _in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
+    arrival = pl.col("arrival_ns")
+    if rows.is_empty():
+        raise source.error("has no requests.")
+    if rows["arrival_ns"].has_nulls():
+        raise source.error("has no arrival time. Mend or remove it.", rows.filter(arrival.is_null())["at"][0])
+    if not (steps_back := rows.select((arrival < arrival.shift()).sum()).item()):
+        return rows
+    source.count("rows out of order, sorted", steps_back)
+    return rows.sort(arrival, maintain_order=True)
+
+
+def _api_named(name: str) -> str | None:
+    """From our name, a route, or LiteLLM's name for the call."""
+    calls = {"completion": "chat", "text_completion": "completions", "nthropic_messages": "messages"}
+    bare = name.lower().removeprefix("a")
+    return bare if bare in APIS else calls.get(bare) or api_of_url(name)
+
+
+def _exchange(source: Source, row: Row) -> Call | None:
+    body, messages = parsed(row.get("body")), parsed(row.get("messages"))
+    body = body.get("body", body) if isinstance(body, dict) else None  # some log the whole HTTP request
+    if not (isinstance(body, dict) and any(api.messages_field in body for api in APIS.values())):
+        body = {"messages": messages} if messages and isinstance(messages, list) else {}
+    if row.get("model"):
+        body.setdefault("model", row["model"])
+    if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else "chat")):
+        source.count(NOT_LLM_CALLS)
+        return None
+    call = Call(api=api, body=body, start_ns=row["arrival_ns"], status=None, tokens_source=row["tokens_source"])
+    logged = {name: row[name] for name in _AS_LOGGED if row.get(name) is not None}
+    if "output_tokens" in logged:
+        logged["tokens_source"] = call.tokens_source
+    if row.get("duration_ns") is not None:
+        logged["end_ns"] = call.start_ns + row["duration_ns"]
+    return replace(_with_reply(call, row.get("reply") or ""), **logged)
+
+
+def _with_reply(call: Call, text: str) -> Call:
+    """A log may hold the reply's whole body, its messages, or its bare text."""
+    reply = parsed(text)
+    if isinstance(reply, dict) and "role" in reply and "usage" not in reply:
+        return replace(call, reply=[reply])
+    if isinstance(reply, list) or not text:
+        return replace(call, reply=reply or ())
+    if not isinstance(reply, dict) and not text.lstrip().startswith(("data:", "event:")):
+        return replace(call, reply=[APIS[call.api].message("assistant", text)])
+    decoded = to_call(Capture(call.api, call.start_ns, body=[dumps(call.body)], reply=[text.encode()]))
+    if not decoded or not (decoded.reply or (isinstance(reply, dict) and reply.get("error"))):
+        return call
+    return decoded
+
+
+def _kept(source: Source, rows: pl.DataFrame, wanted: pl.Expr, others: str) -> pl.DataFrame:
+    kept = rows.filter(wanted)
+    source.count(others, rows.height - kept.height)
+    return kept

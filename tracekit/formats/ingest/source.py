@@ -1,0 +1,178 @@
+"""One file being imported: its text, its JSON records, the user's options, and what there is to tell about it."""
+
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import msgspec
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracekit.common.errors import InputError
+from tracekit.common.jsonio import Json, loads
+from tracekit.common.limits import MAX_BODY_BYTES, MAX_DECOMPRESSED_BYTES, MAX_TIME_NS, MAX_TOKENS
+from tracekit.common.units import SECOND
+from tracekit.content.messages import CountTokens, tokens_by_length
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+
+MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is held whole, unlike lines
+_HEAD_BYTES = 4096
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".har"}
+_PIECE_CHARS = 8 << 20
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_BLANKS = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Mapping[str, str] = field(default_factory=dict)
+    time_unit: str | None = None
+    time_format: str | None = None
+    block_size: int | None = None
+    think_ns: int = 0
+    output_tokens: int = 0
+    seed: int = 0
+    count_tokens: CountTokens = tokens_by_length
+
+
+class Source:
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path, self.options = path, options
+        self.counts: Counter[str] = Counter()  # what was mended or left out, and how often
+        self.notes: list[str] = []
+        if not path.is_file():
+            raise self.error("is not a file. Name the files themselves." if path.exists() else "does not exist.")
+        with self._reading():
+            with path.open("rb") as file:
+                magic = file.read(4)
+            self._codec = codec_of(magic)
+            with pa.input_stream(path, self._codec) as stream:
+                head = stream.read(_HEAD_BYTES)
+        self.is_parquet = magic == b"PAR1"
+        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh", b"\xfd7zXZ", b"PAR1")) and not self.is_parquet:
+            raise self.error("is a workbook or an archive. Save it as CSV, or unpack it.")
+        self._encoding = json.detect_encoding(head)
+        opening = head.decode(self._encoding, errors="replace").lstrip()
+        if not opening and len(head) < _HEAD_BYTES:
+            raise self.error("is empty.")
+        self.is_json = bool(re.match(r"\{|\[\s*[{\[\]]", opening) or _JSON_SUFFIXES & set(path.suffixes))
+        self.unit = "row"  # what the numbers that name places in this file count
+        self.has_times = True
+        self.zero_ns: int | None = None  # where time begins, if not at the first request
+
+    def error(self, what: str, at: int | None = None) -> InputError:
+        return InputError(f"{self.path} {what}" if at is None else f"{self.path}: {self.unit} {at} {what}")
+
+    def count(self, what: str, number: float = 1) -> None:
+        if number:
+            self.counts[what] += int(number)
+
+    def convert(self, value: Any, kind: Any, at: int) -> Any:
+        """The value as a msgspec type, or an error that names the place and the field."""
+        try:
+            return msgspec.convert(value, kind, strict=False)
+        except (ValueError, OverflowError) as error:
+            raise self.error(f"does not fit its format: {error}.", at) from None
+
+    def pieces(self) -> Iterator[str]:
+        """The text, in pieces of whole lines."""
+        size = 0
+        with self._reading(), self._text() as text:
+            # The first piece is small, since it is also read to tell the format.
+            while piece := text.read(_PIECE_CHARS if size else 1 << 16):
+                rest = text.readline(MAX_DOCUMENT_BYTES if self.is_json and not size else MAX_BODY_BYTES)
+                size += len(piece) + len(rest)
+                if not rest.endswith("\n") and text.read(1):
+                    raise self.error(f"has a line of over {len(rest) >> 20} MB, which is past the limit.")
+                if self._codec and size > MAX_DECOMPRESSED_BYTES:
+                    raise self.error(f"unpacks to over {MAX_DECOMPRESSED_BYTES >> 30} GB. Split it.")
+                yield piece + rest
+
+    def records(self) -> Iterator[tuple[int, Json]]:
+        """The objects of JSON Lines, of a JSON document or of Parquet, each with its number."""
+        if self.is_parquet:
+            with pq.ParquetFile(self.path) as file:
+                yield from enumerate(
+                    (row for batch in file.iter_batches(256) for row in pl.DataFrame(batch).to_dicts()), 1
+                )
+            return
+        for at, record in self._lines() if self._document is None else enumerate(self._document, 1):
+            if not isinstance(record, dict):
+                raise self.error("is not a JSON object.", at)
+            yield at, record
+
+    @cached_property
+    def first(self) -> Json:
+        """The first record, which tells the format. Empty where there is none."""
+        return next((record for _, record in self.records()), {}) if self.is_json or self.is_parquet else {}
+
+    @cached_property
+    def _document(self) -> list[Any] | None:
+        """None for JSON Lines. Otherwise the items of a list, or the values that stand one after another."""
+        pieces: list[str] = []
+        for piece in self.pieces():
+            if not pieces and _is_json_lines(piece):
+                self.unit = "line"
+                return None
+            pieces.append(piece)
+            if sum(map(len, pieces)) > MAX_DOCUMENT_BYTES:
+                raise self.error(f"is a JSON document of over {MAX_DOCUMENT_BYTES >> 30} GB. Write it as JSON Lines.")
+        self.unit = "record"
+        text, values, end = "".join(pieces), [], 0
+        pieces.clear()
+        decoder = json.JSONDecoder(parse_constant=lambda _: None)
+        try:
+            while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
+                value, end = decoder.raw_decode(text, blanks.end())
+                values.append(value)
+        except ValueError as error:
+            raise self.error(f"is not valid JSON: {error}.") from None
+        if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("data"), list):
+            values = [values[0]["data"]]  # as web APIs wrap a list
+        return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+    def _lines(self) -> Iterator[tuple[int, Any]]:
+        lines = (line for piece in self.pieces() for line in piece.removesuffix("\n").split("\n"))
+        for at, line in enumerate(lines, 1):
+            if line and not line.isspace():
+                try:
+                    yield at, loads(line)
+                except ValueError as error:
+                    reason = getattr(error, "msg", error)
+                    raise self.error(f"is not valid JSON ({reason}). Mend or remove it.", at) from None
+
+    def _text(self) -> TextIO:
+        return io.TextIOWrapper(pa.input_stream(self.path, self._codec), self._encoding)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError:
+            raise self.error('is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from None
+        except (OSError, pa.ArrowException) as error:
+            raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def codec_of(data: bytes) -> str | None:
+    return next((codec for opening, codec in _CODECS.items() if data.startswith(opening)), None)
+
+
+def _is_json_lines(opening: str) -> bool:
+    """Whether an object fills the first line. A lone line with a list under `data` is a document all the same."""
+    first, *rest = opening.lstrip().split("\n", 1)
+    try:
+        record = first.startswith("{") and loads(first)
+    except ValueError:
+        return False
+    return isinstance(record, dict) and ("data" not in record or bool("".join(rest).strip()))

@@ -1,0 +1,147 @@
+"""The one table reader: named columns of CSV, JSON or Parquet, in batches. Nested fields are named `usage.tokens`."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from tracekit.common.jsonio import dumps, storable
+from tracekit.common.limits import MAX_BODY_BYTES
+from tracekit.formats.ingest.source import Source
+
+Key = tuple[Any, ...]
+"""Where a column is: a position in CSV, a path of names otherwise."""
+
+_TITLE_LINES = 50
+_SAMPLED_RECORDS = 1000
+_NESTING = 4
+
+
+@dataclass(frozen=True)
+class Header:
+    keys: Mapping[str, Key]
+    line: int = 0
+    separator: str = ""
+
+    def find(self, name: str) -> list[str]:
+        """The columns of this name, or else of this name but for letter case, spaces and punctuation."""
+        return [name] if name in self.keys else [known for known in self.keys if _plain(known) == _plain(name)]
+
+
+_HEADERS: WeakKeyDictionary[Source, list[Header]] = WeakKeyDictionary()  # every layout asks in turn
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def headers(source: Source) -> list[Header]:
+    """What the header could be. In CSV that is any of the first lines, since a title may stand above it."""
+    if source not in _HEADERS:
+        _HEADERS[source] = _read_headers(source)
+    return _HEADERS[source]
+
+
+def _read_headers(source: Source) -> list[Header]:
+    if source.is_parquet:
+        schema = pl.scan_parquet(source.path, glob=False).collect_schema()
+        return [Header(dict(_paths(schema)))]
+    if source.is_json:
+        sample = islice(source.records(), _SAMPLED_RECORDS)
+        return [Header({name: path for _, record in sample for name, path in _paths(record)})]
+    lines = next(source.pieces(), "").split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    found = []
+    for at, line in enumerate(lines, 1):
+        for separator in ",;\t|" if len(line) < csv.field_size_limit() else "":
+            keys: dict[str, Key] = {}
+            for position, name in enumerate(next(csv.reader([line], delimiter=separator, skipinitialspace=True))):
+                keys[name.strip() + " " * position * (name.strip() in keys)] = (position,)  # keeps repeats apart
+            found.append(Header(keys, at, separator))
+    return found
+
+
+def _paths(record: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[str, Key]]:
+    for name, value in record.items():
+        path = (*above, name)
+        yield ".".join(path), path
+        inner = value.to_schema() if isinstance(value, pl.Struct) else value
+        if isinstance(inner, Mapping) and len(path) < _NESTING:
+            yield from _paths(inner, path)
+
+
+def batches(source: Source, header: Header, columns: Mapping[str, str]) -> Iterator[pl.DataFrame]:
+    """The columns under new names, and `at`, the row's place. Values are text, or Parquet's dates and durations."""
+    keys = {field: header.keys[name] for field, name in columns.items()}
+    if source.is_parquet:
+        return _parquet_batches(source, keys)
+    return _json_batches(source, keys) if source.is_json else _csv_batches(source, header, keys)
+
+
+def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
+    # One column too many catches a row with a stray separator, whose values would otherwise shift unseen.
+    names = [f"c{position}" for position in range(len(header.keys) + 1)]
+    at, text = header.line + 1, ""
+    for number, piece in enumerate(source.pieces()):
+        text += piece if number else "".join(piece.split("\n", header.line)[header.line :])
+        if text.count('"') % 2 and len(text) < MAX_BODY_BYTES:
+            continue  # a quoted value runs on into the next piece
+        try:
+            cells = pl.read_csv(
+                f"{header.separator.join(names)}\n{text}".encode(),
+                separator=header.separator,
+                infer_schema=False,
+                truncate_ragged_lines=True,
+            ).with_row_index("at", at)
+        except pl.exceptions.ComputeError:
+            break
+        if (wide := cells.filter(pl.col(names[-1]).str.strip_chars() != "")).height:
+            raise source.error(f"has more values than the header has names ({len(names) - 1}).", wide["at"][0])
+        yield cells.select("at", **{field: names[position] for field, (position,) in keys.items()})
+        at, text = at + cells.height, ""
+    if text:
+        odd = (place for place, line in enumerate(text.split("\n"), at) if line.count('"') % 2)
+        raise source.error("or a later one has a quotation mark out of place.", next(odd, at))
+
+
+def _json_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
+    records = source.records()
+    schema = {"at": pl.UInt32, **dict.fromkeys(keys, pl.String)}
+    while rows := [(at, *(_cell(record, key) for key in keys.values())) for at, record in islice(records, 20_000)]:
+        yield pl.DataFrame(rows, schema, orient="row")
+
+
+def _cell(value: Any, path: Sequence[str]) -> str | None:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return _text(value)
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else storable(value) if isinstance(value, str) else dumps(value).decode()
+
+
+def _parquet_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
+    at = 0
+    with pq.ParquetFile(source.path) as file:
+        for batch in file.iter_batches(columns=list({path[0] for path in keys.values()})):
+            stored = pl.DataFrame(batch)
+            columns = (_parquet_column(stored, path).alias(field) for field, path in keys.items())
+            yield pl.DataFrame(list(columns)).with_row_index("at", at)
+            at += stored.height
+
+
+def _parquet_column(stored: pl.DataFrame, path: Key) -> pl.Series:
+    values: pl.Series = stored[path[0]]
+    for name in path[1:]:
+        values = values.struct[name]
+    if values.dtype.is_nested():
+        return pl.Series(list(map(_text, values.to_list())), dtype=pl.String)
+    return values if values.dtype in (pl.Datetime, pl.Duration) else values.cast(pl.String)

@@ -1,0 +1,1 @@
+"""From single calls to conversations, and the journal that holds them while recording."""

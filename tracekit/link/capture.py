@@ -1,0 +1,126 @@
+"""An LLM call as raw HTTP, and the call that it amounts to."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import msgspec
+import pyarrow as pa
+
+from tracekit.common.jsonio import Json, loads
+from tracekit.common.limits import MAX_BODY_BYTES
+from tracekit.link.call import Call
+from tracekit.wire.apis import APIS
+from tracekit.wire.body import BodyReader
+from tracekit.wire.reply import string
+
+_SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
+_AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
+_SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
+_TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
+_PROMPT_FIELDS = ("input_ids", "previous_response_id")
+
+
+class Capture(msgspec.Struct, gc=False):
+    api: str
+    start_ns: int
+    headers: dict[str, str] = {}  # the request's, with names in lower case
+    body: list[bytes] = []
+    http_status: int | None = None  # None if no answer came
+    reply_encoding: str = ""
+    reply: list[bytes] = []
+    reply_ns: list[int] = []  # when each of those came; empty if that is not known
+    end_ns: int | None = None
+    hung_up: bool = False
+    connection: str = ""
+    number: int = 0
+
+
+def to_call(capture: Capture, session_header: str | None = None) -> Call | None:
+    """None for a request that only looks like an LLM call. Raises ValueError if its body cannot be read."""
+    api, headers = APIS[capture.api], capture.headers
+    try:
+        body = loads(b"".join(_decoded(capture.body, headers.get("content-encoding", ""))))
+    except ValueError:
+        raise ValueError("its body is not JSON, or is too deep or too large") from None
+    if not isinstance(body, dict) or all(body.get(name) is None for name in (api.messages_field, *_PROMPT_FIELDS)):
+        return None
+    body.pop("api_key", None)  # where some gateways take the provider's key
+
+    reader, times, first_ns = BodyReader(api, capture.http_status or 200), iter(capture.reply_ns), None
+    reply, is_timed = reader.reply, capture.reply_encoding.lower() not in ("br", "zstd")
+    with suppress(ValueError):  # what was read so far stands, as a failure
+        for data in _decoded(capture.reply, capture.reply_encoding):
+            reader.feed(data)
+            if first_ns is None and (at := next(times, None)) is not None and reply.output_chunks and is_timed:
+                first_ns = at
+        reader.close()
+    if capture.http_status and 300 <= capture.http_status < 500:
+        status = "rejected"
+    elif not reader.fault():
+        status = "ok"  # SDKs hang up as soon as they have read the end
+    else:
+        status = "cancelled" if capture.hung_up and not reply.error and (capture.http_status or 0) < 500 else "failed"
+    has_reply = status == "ok" or reply.output_chars > 0
+    output_tokens = reply.output_tokens
+    if output_tokens is None and (has_reply or status == "cancelled"):
+        output_tokens = reply.estimated_output_tokens()
+
+    session = _session(headers, body, session_header)
+    agent = next((headers[name] for name in _AGENT_HEADERS if name in headers), None)
+    traceparent = _TRACEPARENT.match(headers.get("traceparent", ""))
+    metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+    users = (body.get("user"), body.get("safety_identifier"), body.get("prompt_cache_key"), metadata.get("user_id"))
+    return Call(
+        api=api.name,
+        body=body,
+        reply=reply.messages() if has_reply else (),
+        start_ns=capture.start_ns,
+        end_ns=capture.reply_ns[-1] if status == "ok" and capture.reply_ns else capture.end_ns,
+        status=status,
+        ttft_ns=None if first_ns is None else first_ns - capture.start_ns,
+        input_tokens=reply.input_tokens,
+        output_tokens=output_tokens,
+        cached_tokens=reply.cached_tokens,
+        tokens_source="estimate" if reply.output_tokens is None else "server",
+        response_id=reply.response_id,
+        session=session,
+        agent=None if agent == session else agent,
+        trace=headers.get("x-litellm-trace-id") or (traceparent[1] if traceparent else None),
+        caller=next(filter(None, map(string, users)), capture.connection) or None,
+        retry=headers.get("x-stainless-retry-count", "0") not in ("0", ""),
+    )
+
+
+def _session(headers: Mapping[str, str], body: Json, own_header: str | None) -> str | None:
+    if own_header and (value := headers.get(own_header.lower())):
+        if _SECRET_NAME.search(own_header.lower()):
+            return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
+        return value
+    vendors = (name for name in headers if name.startswith("x-") and name.endswith("-session-id"))
+    named = (headers.get(name) for name in (*_SESSION_HEADERS, *vendors) if not _SECRET_NAME.search(name))
+    in_body = (string(body.get(name)) for name in ("session_id", "conversation"))
+    return next(filter(None, (*named, *in_body)), None)
+
+
+def _decoded(pieces: list[bytes], encoding: str) -> Iterator[bytes]:
+    """One piece for each piece, except for br and zstd."""
+    encoding, room = encoding.strip().lower(), MAX_BODY_BYTES
+    try:
+        if encoding in ("gzip", "x-gzip", "deflate"):
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            plain = (inflater.decompress(piece, room + 1) for piece in pieces)
+        elif encoding in ("br", "zstd"):
+            stream = pa.CompressedInputStream(pa.BufferReader(b"".join(pieces)), encoding.replace("br", "brotli"))
+            plain = (data for data in iter(lambda: stream.read(4096), b""))
+        else:
+            yield from pieces
+            return
+        for data in plain:
+            if (room := room - len(data)) < 0:
+                raise ValueError("too large")
+            yield data
+    except (zlib.error, OSError, pa.ArrowException):
+        raise ValueError("badly compressed") from None

@@ -1,0 +1,127 @@
+"""The process that decodes, links and journals what the proxy captured, so that none of this delays the traffic.
+
+It reads captures from standard input until that closes, which it does however the proxy ends, and writes its counts
+to standard output whenever there is news.
+"""
+
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from tracekit.common.scratch import Scratch
+from tracekit.content.blocks import BlockEncoder
+from tracekit.link.capture import Capture, to_call
+from tracekit.link.journal import JournalWriter
+from tracekit.link.linker import Linker
+from tracekit.trace.ids import key_of
+
+_REMEMBERED_BYTES = 8 << 20  # in memory; older conversations go to the disk
+
+
+class Settings(msgspec.Struct, frozen=True):
+    journal: str
+    text: bool = True
+    sample: float = 1.0
+    max_requests: int | None = None
+    session_header: str | None = None
+
+
+class RecordingCounts(msgspec.Struct):
+    recorded: int = 0
+    lost: int = 0
+    problem: str = ""
+
+
+Message = tuple[Capture | None, int | None]
+"""A capture; or the process to end if the proxy dies, negative for a group and 0 for none."""
+
+
+def framed(message: Message) -> list[bytes]:
+    data = msgspec.msgpack.encode(message)
+    return [len(data).to_bytes(4), data]
+
+
+class CaptureWriter:
+    def __init__(self, settings: Settings, journal: JournalWriter, scratch: Scratch) -> None:
+        self.tally, self._settings, self._journal, self._scratch = RecordingCounts(), settings, journal, scratch
+        self._key = secrets.token_bytes(32)
+        self._encoder = BlockEncoder(self._key, scratch)
+        self._linker = Linker(scratch, can_be_base=lambda request: settings.text or self._encoder.knows(request))
+
+    def take(self, capture: Capture) -> None:
+        if self.tally.recorded == self._settings.max_requests:
+            return
+        try:
+            self._scratch.settle()
+        except OSError as error:
+            self.tally.problem = f"Conversations that have paused will go on as new sessions: {error.strerror}."
+        try:
+            self._record(capture)
+            return
+        except OSError as error:
+            reason = f"{self._settings.journal} could not be written: {error.strerror}"
+        except Exception as error:  # one odd request must not end the recording, and its text must not be shown
+            reason = str(error) if type(error) is ValueError else f"it could not be read ({type(error).__name__})"
+        self._linker.forget(capture.number)
+        self.tally.lost += 1
+        self.tally.problem = f"A request passed through unrecorded: {reason}."
+
+    def _record(self, capture: Capture) -> None:
+        if (call := to_call(capture, self._settings.session_header)) is None:
+            return
+        row = self._linker.add(call, capture.number)
+        if self._settings.sample < 1 and self._keyed(row["session"]) % 10**9 >= self._settings.sample * 10**9:
+            return
+        if not self._settings.text:
+            names = {name: row[name] and str(self._keyed(row[name])) for name in ("session", "model")}
+            row = self._encoder.convert_row(row) | names
+        self._journal.append(row)
+        self.tally.recorded += 1
+
+    def _keyed(self, name: str) -> int:
+        return key_of(self._key + name.encode())
+
+
+def _messages(stream: BufferedReader) -> Iterator[Message]:
+    decoder = msgspec.msgpack.Decoder(Message)
+    while (size := int.from_bytes(stream.read(4))) and len(data := stream.read(size)) == size:
+        yield decoder.decode(data)
+
+
+def _tell(tally: RecordingCounts) -> None:
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
+
+
+def main(settings: Settings) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.SIG_IGN)
+    os.nice(5)
+    if sys.platform == "linux":
+        with suppress(OSError):  # so that waking up never takes the proxy's core from it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    command = 0
+    with closing(JournalWriter(Path(settings.journal))) as journal, closing(Scratch(_REMEMBERED_BYTES)) as scratch:
+        writer = CaptureWriter(settings, journal, scratch)
+        _tell(writer.tally)
+        for capture, process in _messages(cast(BufferedReader, sys.stdin.buffer)):
+            if capture:
+                writer.take(capture)
+                _tell(writer.tally)
+            else:
+                command = process or 0
+    if command:
+        with suppress(OSError):
+            os.kill(command, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Settings))

@@ -1,0 +1,139 @@
+"""The connections to one endpoint. There is no cap: a request that finds none idle opens its own."""
+
+from collections import deque
+from collections.abc import Callable
+
+from tracekit.common.units import MS, SECOND
+from tracekit.replayer.http.connection import Connection
+from tracekit.replayer.http.exchange import Exchange
+from tracekit.replayer.http.poller import Poller
+from tracekit.replayer.http.transport import fault_of
+from tracekit.replayer.plan import Endpoint
+from tracekit.replayer.worker.schedule import NEVER
+
+_IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
+_REST_NS = 250 * MS
+_HOLD_NS, _PRESSED_HOLD_NS = 300 * MS, 600 * MS  # before reads are decoded; longer while more wait to be read
+_RETRY_NS = 100 * MS
+_SPARES = 2  # for requests that come unannounced, when a reply ends
+_OPENING_AT_ONCE = 64
+
+
+class Pool:
+    """Some servers promise keep-alive and close after a stream. So until one connection has outlived its stream,
+    each rests a while before it is used again."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        poller: Poller,
+        on_first_token: Callable[[Exchange], None],
+        on_end: Callable[[Exchange], None],
+    ) -> None:
+        self.endpoint, self.poller = endpoint, poller
+        self.first_token, self._on_end = on_first_token, on_end
+        self.expected = 0  # requests that are soon due
+        self.kernel_stamps = True
+        self.busy: dict[Exchange, Connection] = {}
+        self.holding: deque[tuple[int, Connection]] = deque()  # those with reads to decode, and since when
+        # Each with the time it got there, oldest first.
+        self._idle: dict[Connection, int] = {}
+        self._resting: dict[Connection, int] = {}
+        self._opening: dict[Connection, int] = {}
+        self._outlives_streams = False
+        self._retry_ns = -NEVER
+
+    def send(self, exchange: Exchange) -> None:
+        now_ns = exchange.begun_ns = self.poller.clock.now()
+        try:
+            connection = self._take(now_ns)
+        except OSError as error:
+            exchange.end(now_ns, now_ns, fault_of(error, "connect"))
+            self._on_end(exchange)
+            return
+        self.busy[exchange] = connection
+        connection.send(exchange)
+
+    def tend(self, now_ns: int) -> bool:
+        """Do one small piece of upkeep, and tell whether there was any."""
+        return self._decode_held(now_ns) | self._tend_connections(now_ns)
+
+    def catch_up(self) -> None:
+        """Decode all held reads now."""
+        while self.holding:
+            self.holding.popleft()[1].catch_up()
+
+    def _decode_held(self, now_ns: int) -> bool:
+        hold_ns = _PRESSED_HOLD_NS if self.poller.has_more else _HOLD_NS
+        if not self.holding or self.holding[0][0] > now_ns - hold_ns:
+            return False
+        self.holding.popleft()[1].catch_up()
+        return True
+
+    def _tend_connections(self, now_ns: int) -> bool:
+        for group, limit_ns in ((self._resting, _REST_NS), (self._idle, _IDLE_NS), (self._opening, _IDLE_NS)):
+            oldest = next(iter(group), None)
+            if oldest and now_ns - group[oldest] > limit_ns:
+                if group is self._resting and oldest.reply_is_whole and oldest.is_still_open():
+                    self._idle[oldest], self._outlives_streams = group.pop(oldest), True
+                else:
+                    oldest.close()
+                return True
+        wanted = self.expected + (_SPARES if self.busy else 0)
+        if len(self._idle) + len(self._opening) >= wanted or len(self._opening) >= _OPENING_AT_ONCE:
+            return False
+        if now_ns < self._retry_ns:
+            return False
+        try:
+            self._open(now_ns)
+        except OSError:
+            self._retry_ns = now_ns + _RETRY_NS
+        return True
+
+    def close(self) -> None:
+        for connection in [*self.busy.values(), *self._idle, *self._resting, *self._opening]:
+            connection.abort(("interrupted", "the run was stopped"))
+
+    def opened(self, connection: Connection) -> None:
+        del self._opening[connection]
+        self._idle[connection] = self.poller.clock.now()
+
+    def ended(self, exchange: Exchange) -> None:
+        del self.busy[exchange]
+        self._on_end(exchange)
+
+    def freed(self, connection: Connection) -> None:
+        """Its reply has ended, though the last bytes of HTTP may still be on their way."""
+        self._resting.pop(connection, None)
+        if connection.reply_is_whole and not connection.keep_alive:
+            connection.close()
+        elif connection.reply_is_whole and (self._outlives_streams or not connection.streamed):
+            self._idle[connection] = self.poller.clock.now()
+        else:
+            self._resting[connection] = self.poller.clock.now()
+
+    def lost(self, connection: Connection, *, by_server: bool) -> None:
+        now_ns = self.poller.clock.now()
+        for group in (self._idle, self._resting, self._opening):
+            if (since_ns := group.pop(connection, None)) is None or not by_server:
+                continue
+            if not connection.replies:
+                self._retry_ns = now_ns + _RETRY_NS
+            elif now_ns - since_ns < _REST_NS:
+                self._outlives_streams = False
+
+    def _take(self, now_ns: int) -> Connection:
+        # The oldest, since the newest is the one that a server may be closing.
+        while connection := next(iter(self._idle), None):
+            if now_ns - self._idle[connection] < _IDLE_NS and connection.is_still_open():
+                del self._idle[connection]
+                return connection
+            connection.close()
+        connection = next(iter(self._opening), None) or self._open(now_ns)
+        del self._opening[connection]
+        return connection
+
+    def _open(self, now_ns: int) -> Connection:
+        connection = Connection(self)
+        self._opening[connection] = now_ns
+        return connection

@@ -1,0 +1,1 @@
+"""All that comes before a run: checking the trace and the server, probing, and priming."""

@@ -1,0 +1,194 @@
+"""All that comes before the schedule's zero: checks, probes, warm-up and priming."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+import polars as pl
+from msgspec.structs import replace
+
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.secrets import error_without, json_without
+from tracekit.common.units import SECOND
+from tracekit.content.render import Block, Template, TraceMessage
+from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.plan import Deadlines, Endpoint, RequestSettings, Row, template_key
+from tracekit.replayer.setup.caller import Caller
+from tracekit.replayer.setup.corpus import read_corpus
+from tracekit.replayer.setup.probe import Listing, Probe, list_models, streams_without_acks
+from tracekit.replayer.setup.survey import Survey
+from tracekit.replayer.setup.target import Target
+from tracekit.run.schema import TargetInfo
+
+_PROBE_NS = 30 * SECOND
+_HEAVY_TOKENS_PER_S = 25_000  # from which the loop's cost per chunk is worth one more probe
+_ANY_MODEL = ("azure", "anthropic", "openrouter", "tracekit")  # these serve names that they do not list
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    endpoints: list[Endpoint]
+    settings: RequestSettings
+    deadlines: Deadlines
+    info: TargetInfo
+    primed_tokens: dict[int, int]
+
+
+def unprobed_settings(options: ReplayOptions, target: Target, survey: Survey) -> RequestSettings:
+    return RequestSettings(
+        profile=target.profile(target.urls[0]),
+        models={kind.model or "": name for kind in survey.kinds if (name := options.model or kind.model)},
+        salt={"auto": secrets.token_hex(8), "none": None}.get(options.salt, options.salt),
+        live_history=options.live_history,
+        hold_length=options.output_length == "recorded",
+        always_stream=options.stream == "always",
+        extra_body=target.extra_body,
+        session_header=options.session_header,
+        request_id_prefix=f"tracekit-{secrets.token_hex(4)}",
+        corpus=read_corpus(options.corpus, options.tokenizer) if options.corpus else None,
+    )
+
+
+def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) -> Setup:
+    settings = unprobed_settings(options, target, survey)
+    endpoints = [target.endpoint(url) for url in target.urls]
+    deadlines = Deadlines(options.time_ns("timeout") or 0, options.time_ns("max_time") or 0)
+    patience = Deadlines(
+        min(deadlines.silence_ns, _PROBE_NS), min(2 * deadlines.silence_ns, deadlines.total_ns, _PROBE_NS)
+    )
+    try:
+        with Caller(endpoints, patience) as caller:
+            listings = [list_models(caller, number) for number in range(len(endpoints))]
+            settings = replace(settings, profile=target.profile(target.urls[0], listings[0].owned_by))
+            settings = replace(settings, models=_models(options, survey, listings, settings))
+            context_tokens = _check_context(options, survey, listings, settings, say)
+            settings = _probed(caller, survey, settings)
+    except TracekitError as error:
+        raise type(error)(error_without(target.secrets, str(error))) from None
+    if survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
+        kind = survey.kinds[0]
+        endpoints = [
+            replace(one, delays_acks=streams_without_acks(one, settings, patience, kind.api, kind.model))
+            for one in endpoints
+        ]
+    with Caller(endpoints, deadlines) as caller:
+        _warm_up(caller, survey, settings, options.warmup, say)
+        primed_tokens = _prime(caller, survey, settings, say) if options.prime else {}
+    info = TargetInfo(
+        urls=[str(url) for url in target.urls],
+        simulated=any(listing.owned_by == "tracekit" for listing in listings),
+        server=settings.profile.name,
+        context_tokens=context_tokens,
+        cached_tokens_flag=settings.profile.cached_tokens_flag,
+        templates=json_without(target.secrets, msgspec.json.encode(settings.templates)),
+    )
+    return Setup(endpoints, settings, deadlines, info, primed_tokens)
+
+
+def _models(
+    options: ReplayOptions, survey: Survey, listings: list[Listing], settings: RequestSettings
+) -> dict[str, str]:
+    """The model to ask for in place of each recorded one."""
+    lists = [listing.context_tokens for listing in listings if listing.context_tokens]
+    if not lists:
+        return settings.models
+    served = [name for name in lists[0] if all(name in others for others in lists)]
+    takes_any = settings.profile.name in _ANY_MODEL or not options.check
+    models = {}
+    for kind in survey.kinds:
+        wanted = options.model or kind.model
+        if wanted in served or f"{wanted}:latest" in served or (options.model and takes_any):
+            models[kind.model or ""] = wanted or ""
+        elif len(served) == 1 and not options.model:
+            models[kind.model or ""] = served[0]
+        elif wanted and takes_any:
+            models[kind.model or ""] = wanted
+        else:
+            fault = f"Unknown model {wanted!r}" if wanted else "The trace names no model"
+            names = ", ".join(served[:20]) + (f" and {len(served) - 20} more" if len(served) > 20 else "")
+            raise InputError(f"{fault}. Choose one with --model. Served at every --url: {names or 'none'}.")
+    return models
+
+
+def _check_context(
+    options: ReplayOptions, survey: Survey, listings: list[Listing], settings: RequestSettings, say: Say
+) -> int | None:
+    contexts = []
+    for kind in survey.kinds:
+        model = settings.models.get(kind.model or "", "")
+        context = min(filter(None, (listing.context_tokens.get(model) for listing in listings)), default=None)
+        if context is None:
+            continue
+        contexts.append(context)
+        if kind.longest_prompt >= context and options.check:
+            too_long = survey.sent("id", "input_tokens").filter(pl.col("input_tokens") >= context).collect()
+            raise InputError(
+                f"{survey.trace.name}: {too_long.height:,} prompts are longer than the server's context of {context:,}"
+                f" tokens, up to {kind.longest_prompt:,}; the first is request {too_long['id'][0]}.\n"
+                f'Cap them with "tracekit transform --max-context {context}", or send them anyway with --no-check.'
+            )
+        if kind.longest_exchange > context:
+            say(f"Some requests need more than the server's context of {context:,} tokens: they will fail or be cut.")
+    return min(contexts, default=None)
+
+
+def _probed(caller: Caller, survey: Survey, settings: RequestSettings) -> RequestSettings:
+    templates: dict[str, Template | None] = {}
+    for kind in survey.kinds:
+        key = template_key(kind.api, settings.models.get(kind.model or ""))
+        if key in templates and not kind.chains_responses and (templates[key] or kind.with_text == kind.requests):
+            continue
+        probe = Probe(caller, settings, kind.api, kind.model)
+        settings = replace(settings, profile=probe.accepted_profile())
+        if kind.api == "responses" and kind.chains_responses:
+            settings = replace(settings, stores_responses=probe.stores_responses())
+        templates[key] = templates.get(key) or (probe.template() if kind.with_text < kind.requests else None)
+    return replace(settings, templates={key: template for key, template in templates.items() if template})
+
+
+def _warm_up(caller: Caller, survey: Survey, settings: RequestSettings, count: int, say: Say) -> None:
+    """Prompts as long as the trace's first, under a salt of their own."""
+    if not count:
+        return
+    say(f"Warming up with {count:,} requests.")
+    lengths, kind = survey.sent("input_tokens", "output_tokens").head(count).collect().rows(), survey.kinds[0]
+    rows = []
+    for number in range(count):
+        prompt, reply = lengths[number % len(lengths)]
+        added = (TraceMessage("user", blocks=[Block(number, prompt or 1)]),)
+        rows.append(
+            Row(
+                number,
+                session=f"warmup-{number}",
+                api=kind.api,
+                model=kind.model,
+                output_tokens=reply,
+                added=added,
+                family=number,
+            )
+        )
+    caller.call(
+        rows, replace(settings, salt=secrets.token_hex(8), request_id_prefix=f"{settings.request_id_prefix}-warmup")
+    )
+
+
+def _prime(caller: Caller, survey: Survey, settings: RequestSettings, say: Say) -> dict[int, int]:
+    """Returns, by request, about how many of its tokens are now in the cache."""
+    histories = list(survey.joined_histories())
+    if not histories:
+        return {}
+    say(f"Caching the history of {len(histories):,} sessions that the trace joins midway (--no-prime skips this).")
+    # Last first, so that what is needed soonest is the least likely to have been evicted.
+    distinct = {
+        (row.family % len(caller.endpoints), row.model, row.tools, msgspec.json.encode(row.added)): row
+        for row in reversed(histories)
+    }
+    exchanges = caller.call(
+        distinct.values(), replace(settings, request_id_prefix=f"{settings.request_id_prefix}-prime")
+    )
+    if failed := sum(exchange.fault is not None for exchange in exchanges):
+        say(f"{failed:,} of those requests failed, so their sessions start cold.")
+    return {row.id: row.input_tokens or 0 for row in histories}

@@ -1,0 +1,144 @@
+"""Where a replay goes: addresses, headers and keys, from the options and the environment. Never from the trace."""
+
+import os
+import re
+import socket
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import orjson
+
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.replayer.http.transport import tls_context
+from tracekit.replayer.options import ReplayOptions
+from tracekit.replayer.plan import Endpoint
+from tracekit.wire.profiles import PROFILES, Profile, recognise
+from tracekit.wire.urls import Url, basic_credentials, parse_url
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
+_CONNECT_S = 10
+
+
+class Target:
+    """Checks the options without touching the network."""
+
+    def __init__(self, options: ReplayOptions) -> None:
+        given = [options.url] if isinstance(options.url, str) else list(options.url)
+        self.urls = [parse_url(url) for url in given or os.environ.get("TRACEKIT_URL", "").split()]
+        if options.server is not None and options.server not in PROFILES:
+            raise InputError(f"--server must be one of {', '.join(PROFILES)}.")
+        named = [options.api, *(url.api for url in self.urls)]
+        self.api: str | None = next(filter(None, named), None)
+        if any(url.api not in (None, self.api) for url in self.urls):
+            raise InputError(f"--url names the endpoint of another API than {self.api}. Give the base URL instead.")
+        if options.session_header is not None and not _HEADER_NAME.fullmatch(options.session_header):
+            raise InputError(f"--session-header: {options.session_header!r} is not a header's name.")
+        self.extra_body = _extra_body(options.extra_body)
+        self._options, self._key, self._headers = options, _key(options.api_key_env), _headers(options)
+        self._ca_data = _certificates(options)
+
+    def profile(self, url: Url, owned_by: object = None) -> Profile:
+        return PROFILES[self._options.server] if self._options.server else recognise(url.host, owned_by)
+
+    def endpoint(self, url: Url, *, connect: bool = True) -> Endpoint:
+        """With `connect`, finds which of the host's addresses answers."""
+        headers = {"anthropic-version": "2023-06-01"}
+        if self._key:
+            name = self.profile(url).key_header.lower()
+            headers[name] = f"Bearer {self._key}" if name == "authorization" else self._key
+        if url.userinfo:
+            headers["authorization"] = basic_credentials(url.userinfo)
+        proxy = _proxy_for(url)
+        address = _reach(proxy or url, "the proxy " if proxy else "") if connect else (url.host, url.port)
+        return Endpoint(url, address, headers | self._headers, proxy, self._ca_data, self._options.insecure)
+
+    @property
+    def secrets(self) -> list[str]:
+        """Longest first. Any long value may be a secret; a short one is hidden only if its name says so."""
+        named = [("key", self._key or ""), *self._headers.items()]
+        named += [pair for pair in _strings(self.extra_body) if _SECRET_NAME.search(pair[0])]
+        for url in [*self.urls, *filter(None, map(_proxy_for, self.urls))]:
+            named += [*parse_qsl(url.query), *(pair.partition("=")[::2] for pair in url.query.split("&"))]
+            if url.userinfo:
+                user, _, password = url.userinfo.partition(":")
+                named += [("password", password or user), ("password", basic_credentials(url.userinfo))]
+        values = {value for name, value in named if len(value) >= (4 if _SECRET_NAME.search(name) else 12)}
+        values |= {token for value in values if len(token := value.partition(" ")[2]) >= 4 and " " not in token}
+        return sorted(values | {orjson.dumps(value).decode()[1:-1] for value in values}, key=len, reverse=True)
+
+
+def _key(variable: str | None) -> str | None:
+    key = os.environ.get(variable or "TRACEKIT_API_KEY", "").strip()
+    if variable and not key:
+        raise InputError("--api-key-env names a variable that is not set. Give its name, not the key itself.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable or 'TRACEKIT_API_KEY'} holds a character that no header can carry.")
+    return key or None
+
+
+def _headers(options: ReplayOptions) -> dict[str, str]:
+    given = options.header
+    lines = [f"{name}: {value}" for name, value in given.items()] if isinstance(given, Mapping) else given
+    headers = {}
+    for number, line in enumerate([lines] if isinstance(lines, str) else lines, 1):
+        name, colon, value = (part.strip() for part in line.partition(":"))
+        if not (colon and _HEADER_NAME.fullmatch(name) and value.isprintable()) or name.lower() in _FRAMING_HEADERS:
+            raise InputError(f"--header number {number} cannot be sent. Write it on one line, like 'X-Team: search'.")
+        headers[name.lower()] = value
+    return headers
+
+
+def _extra_body(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        body = orjson.loads(given if isinstance(given, str) else orjson.dumps(dict(given or {})))
+        orjson.dumps(body)  # which takes less depth than it reads
+    except (ValueError, TypeError):
+        body = None
+    if not isinstance(body, dict):
+        raise InputError(
+            """--extra-body is not a JSON object, or nests too deep. Write it like '{"temperature": 0}'."""
+        )
+    return body
+
+
+def _strings(body: dict[str, Any]) -> list[tuple[str, str]]:
+    nested = [pair for value in body.values() if isinstance(value, dict) for pair in _strings(value)]
+    return [*((name, value) for name, value in body.items() if isinstance(value, str)), *nested]
+
+
+def _certificates(options: ReplayOptions) -> str | None:
+    if options.ca_file is None:
+        return None
+    try:
+        data = Path(options.ca_file).read_text("ascii", "ignore")
+        tls_context(data or "empty", options.insecure)
+    except (OSError, ssl.SSLError):
+        raise InputError(f"--ca-file: {options.ca_file} is not a readable file of PEM certificates.") from None
+    return data
+
+
+def _proxy_for(url: Url) -> Url | None:
+    proxy = getproxies_environment().get("https")
+    if url.scheme != "https" or not proxy or proxy_bypass_environment(f"{url.host}:{url.port}"):
+        return None
+    parsed = parse_url(proxy, "HTTPS_PROXY")
+    if parsed.scheme != "http":
+        raise InputError("HTTPS_PROXY must be an http:// URL: TLS to the proxy itself is not supported.")
+    return parsed
+
+
+def _reach(url: Url, role: str) -> tuple[str, int]:
+    try:
+        with socket.create_connection((url.host, url.port), _CONNECT_S) as connection:
+            return connection.getpeername()[0], url.port
+    except OSError as error:
+        reason = error.strerror or f"no answer in {_CONNECT_S} s"
+        raise TracekitError(
+            f"Cannot connect to {role}{url.origin}: {reason}. Check that it is up, and --url."
+        ) from None
