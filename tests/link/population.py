@@ -13,10 +13,10 @@ STOCK = [("thanks", "You're welcome!"), ("yes", "Done."), ("go on", "I am sorry,
 
 
 @dataclass
-class Call:
+class TrueCall:
     person: int
     exchange: Call
-    parents: list["Call"] = field(default_factory=list)
+    parents: list["TrueCall"] = field(default_factory=list)
     kind: str = "turn"  # or fan-out, join
     twin: bool = False  # its prompt and reply are those of other people too
 
@@ -33,7 +33,7 @@ class Population:
         start = after + self.random.randrange(1, 20 * SECOND)
         end = start + self.random.randrange(1, 5 * SECOND)
         exchange = Call(body={"messages": messages}, reply=[reply], start_ns=start, end_ns=end)
-        self.calls.append(Call(person, exchange, parents, kind, twin))
+        self.calls.append(TrueCall(person, exchange, parents, kind, twin))
         return self.calls[-1]
 
     def tool_call(self, *arguments):
