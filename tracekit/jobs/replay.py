@@ -13,6 +13,7 @@ import polars as pl
 from tracekit.analysis.slo import parse_slos
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath, claim, whole_folder
+from tracekit.common.progress import ProgressLine
 from tracekit.common.secrets import json_without
 from tracekit.common.terminal import notice
 from tracekit.content.transform import scale
@@ -22,7 +23,7 @@ from tracekit.jobs.serve import simulated_server
 from tracekit.replayer.driver.control import Driver
 from tracekit.replayer.driver.feed import Feed, Selection
 from tracekit.replayer.driver.launch import LocalWorker, Worker
-from tracekit.replayer.driver.progress import Progress, ProgressLine
+from tracekit.replayer.driver.progress import Progress
 from tracekit.replayer.driver.ray_workers import ray_workers
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Load, Plan
@@ -201,13 +202,12 @@ class _Job:
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
         plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets)
-        found = {
-            "extra_body": json_without(secrets, orjson.dumps(self.target.extra_body)),
-            "request_id_prefix": setup.settings.request_id_prefix,
-            "primed_sessions": len(setup.primed_tokens),
-        }
+        stored = options.described()
+        stored["extra_body"] = json_without(secrets, orjson.dumps(self.target.extra_body))
+        stored["request_id_prefix"] = setup.settings.request_id_prefix
+        stored["primed_sessions"] = len(setup.primed_tokens)
         info = RunInfo(
-            options=options.described() | found,
+            options=stored,
             target=setup.info,
             trace=self.trace_info,
             salt=setup.settings.salt,

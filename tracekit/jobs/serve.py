@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
+from tracekit.common.children import start_module
 from tracekit.common.errors import TracekitError
 from tracekit.common.sockets import allow_open_files, listen, url_of
 from tracekit.common.terminal import notice
@@ -32,12 +33,13 @@ def simulated_server(*, fault: Faults = (), seed: int = 0, **hardware: Any) -> I
     settings = json.dumps([asdict(Hardware(**hardware)), parse_faults(fault), seed])
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno()), settings],
+        child = start_module(
+            __name__,
+            str(listener.fileno()),
+            settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[listener.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent, which may still need the server
         )
     with child:

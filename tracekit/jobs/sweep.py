@@ -75,7 +75,8 @@ def sweep(
     target, opened = Target(chosen), Trace(trace)
     span = _span(by, chosen, len(np.unique(opened.families)))
     texts = [each.text for each in slos]
-    settings = chosen.described() | {
+    settings = {
+        **chosen.described(),
         "trace": opened.digest,
         "by": by,
         "slo": texts,
@@ -120,7 +121,7 @@ def sweep(
 
 
 def _check(by: str, options: ReplayOptions, *, searches_blind: bool) -> None:
-    unscheduled = by == "concurrency" or options.concurrency or options.speed_factor == math.inf
+    unscheduled = by == "concurrency" or not options.has_schedule
     for wrong, message in (
         (by not in _KINDS, f"--by must be one of {', '.join(_KINDS)}."),
         (options.salt != "auto", "Each step of a sweep needs its own salt. Leave out --salt."),

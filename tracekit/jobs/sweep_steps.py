@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracekit.analysis.report.summary import Figures, is_scheduled
+from tracekit.analysis.report.summary import Figures
 from tracekit.analysis.slo import Slo
 from tracekit.analysis.sweep.search import Step, has_clearly_failed, judge_step
 from tracekit.analysis.sweep.view import outcome_in_words
@@ -93,7 +93,9 @@ class Stepper:
         run = open_run(progress.folder)
         options, total, schedule_ns = run.info.options, run.info.trace.requests, None
         if options["loop"]:
-            total = 2 * (progress.done + progress.in_flight) * max(options["duration_ns"] // progress.elapsed_ns, 1)
-        elif is_scheduled(run.info) and not options["duration_ns"]:
-            schedule_ns = run.info.trace.duration_ns / options["speed"]
+            total = (
+                2 * (progress.done + progress.in_flight) * max((options["duration_ns"] or 0) // progress.elapsed_ns, 1)
+            )
+        elif run.info.has_schedule and not options["duration_ns"]:
+            schedule_ns = run.info.trace.duration_ns / float(options["speed"])
         return has_clearly_failed(run.requests.collect(), self.slos, total, schedule_ns)

@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import os
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,10 +13,12 @@ from pathlib import Path
 import msgspec
 import uvloop
 
+from tracekit.common.children import start_module
 from tracekit.common.errors import TracekitError
+from tracekit.common.framing import frame_head
 from tracekit.link.capture import Capture
 from tracekit.recorder.proxy import Proxy
-from tracekit.recorder.writer import Message, RecordingCounts, Settings, framed
+from tracekit.recorder.writer import Message, RecordingCounts, Settings
 
 _MOST_BACKLOG_BYTES = 512 << 20
 
@@ -33,15 +33,13 @@ class Recording:
         self._loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
         self._thread: threading.Thread | None = None
-        self._writer = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tracekit.recorder.writer", msgspec.json.encode(settings)],
+        self._writer = start_module(
+            "tracekit.recorder.writer",
+            msgspec.json.encode(settings),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "OPENBLAS_NUM_THREADS": "1",
+            settings={
                 "PYTHONHASHSEED": "random",  # hashes of users' text go to the disk
                 "SQLITE_TMPDIR": str(Path(settings.journal).resolve().parent),  # /tmp may be memory
             },
@@ -110,4 +108,4 @@ class Recording:
         if self._pipe.is_closing() or self._pipe.get_write_buffer_size() > _MOST_BACKLOG_BYTES:
             self.dropped += message[0] is not None
         else:
-            self._pipe.writelines(framed(message))
+            self._pipe.write(frame_head(message))

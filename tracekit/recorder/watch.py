@@ -3,18 +3,17 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from tracekit.common.errors import InputError
+from tracekit.common.progress import ProgressLine
 from tracekit.common.terminal import notice
 from tracekit.common.units import SECOND
 from tracekit.recorder.recording import Recording
 
 _TICK_S = 0.05
-_PLAIN_LINE_EVERY_S = 5
 _GRACE_S = 3
 
 
@@ -66,14 +65,15 @@ def _running(command: Sequence[str], url: str, recording: Recording) -> Iterator
 
 class _Progress:
     def __init__(self, recording: Recording, *, in_place: bool) -> None:
-        self._recording, self._in_place = recording, in_place and sys.stderr.isatty()
-        self._line, self._shown_at, self._said = "", 0.0, {""}
+        self._recording = recording
+        self._line = ProgressLine(may_redraw=in_place)
+        self._said = {""}
 
     def __enter__(self) -> "_Progress":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._draw("")
+        self._line.clear()
 
     def tick(self) -> None:
         time.sleep(_TICK_S)
@@ -84,19 +84,9 @@ class _Progress:
             self._said.add(problem)
             self.say(problem)
         lost = f", {count:,} not recorded" if (count := tally.lost + recording.dropped) else ""
-        line = f"{tally.recorded:,} recorded, {recording.proxy.in_flight:,} in flight{lost}"
-        if line != self._line and self._in_place:
-            self._draw(line)
-        elif line != self._line and tally.recorded and time.monotonic() - self._shown_at > _PLAIN_LINE_EVERY_S:
-            self._line, self._shown_at = line, time.monotonic()
-            self.say(line)
+        self._line.show(f"{tally.recorded:,} recorded, {recording.proxy.in_flight:,} in flight{lost}")
 
     def say(self, message: str) -> None:
-        self._draw("")
+        self._line.clear()
         with suppress(OSError):  # a log on a full disk must not stop the traffic
             notice(message)
-
-    def _draw(self, line: str) -> None:
-        if self._in_place:
-            print(f"\r{'':{len(self._line)}}\r{line}", end="", file=sys.stderr, flush=True)
-            self._line = line

@@ -16,6 +16,7 @@ from typing import cast
 
 import msgspec
 
+from tracekit.common.framing import FrameReader
 from tracekit.common.scratch import Scratch
 from tracekit.content.blocks import BlockEncoder
 from tracekit.link.capture import Capture, to_call
@@ -23,6 +24,7 @@ from tracekit.link.journal import JournalWriter
 from tracekit.link.linker import Linker
 from tracekit.trace.ids import key_of
 
+_READ_BYTES = 1 << 16  # what a pipe holds
 _REMEMBERED_BYTES = 8 << 20  # in memory; older conversations go to the disk
 
 
@@ -42,11 +44,6 @@ class RecordingCounts(msgspec.Struct):
 
 Message = tuple[Capture | None, int | None]
 """A capture; or the process to end if the proxy dies, negative for a group and 0 for none."""
-
-
-def framed(message: Message) -> list[bytes]:
-    data = msgspec.msgpack.encode(message)
-    return [len(data).to_bytes(4), data]
 
 
 class CaptureWriter:
@@ -91,9 +88,10 @@ class CaptureWriter:
 
 
 def _messages(stream: BufferedReader) -> Iterator[Message]:
-    decoder = msgspec.msgpack.Decoder(Message)
-    while (size := int.from_bytes(stream.read(4))) and len(data := stream.read(size)) == size:
-        yield decoder.decode(data)
+    reader = FrameReader[Message](Message)
+    while data := stream.read1(_READ_BYTES):
+        for message, _ in reader.feed(data):
+            yield message
 
 
 def _tell(tally: RecordingCounts) -> None:

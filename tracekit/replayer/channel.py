@@ -1,15 +1,14 @@
 """Messages between the driver and a worker, over a socket that never blocks the sender."""
 
 import socket
-import struct
 from collections import deque
 from contextlib import suppress
 
 import msgspec
 
+from tracekit.common.framing import FrameReader, frame_head
 from tracekit.replayer.plan import Plan
 
-_SIZES = struct.Struct("<II")
 _SLICE = 1 << 17
 
 
@@ -37,7 +36,7 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class WorkerCounts(msgspec.Struct, tag=True):
-    """Counts since the start, and samples since the last tally."""
+    """Counts since the start, and samples since the last message."""
 
     in_flight: int = 0
     ok: int = 0
@@ -61,7 +60,6 @@ class Done(msgspec.Struct, tag=True):
 
 
 Message = Plan | Rows | Start | Stop | WantRows | Ready | WorkerCounts | ParquetPart | Done
-_decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class Channel:
@@ -69,15 +67,15 @@ class Channel:
         self.socket = connection
         self.unsent_bytes = 0
         self._unsent: deque[memoryview] = deque()
-        self._received = bytearray()
+        self._reader = FrameReader[Message](Message)
         connection.setblocking(False)
 
     def post(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        head = msgspec.msgpack.encode(message)
-        self._unsent.append(memoryview(_SIZES.pack(len(head), len(payload)) + head))
+        head = frame_head(message, len(payload))
+        self._unsent.append(memoryview(head))
         if len(payload):
             self._unsent.append(memoryview(payload))
-        self.unsent_bytes += _SIZES.size + len(head) + len(payload)
+        self.unsent_bytes += len(head) + len(payload)
 
     def send_some(self) -> bool:
         """Tells whether the socket took anything. A peer that has gone shows in `receive`."""
@@ -110,14 +108,4 @@ class Channel:
                 return []
         if not data:
             raise EOFError
-        received, messages = self._received, []
-        received += data
-        while len(received) >= _SIZES.size:
-            head_size, payload_size = _SIZES.unpack_from(received)
-            payload_at = _SIZES.size + head_size
-            if len(received) < (end := payload_at + payload_size):
-                break
-            with memoryview(received) as view:
-                messages.append((_decode(bytes(view[_SIZES.size : payload_at])), bytes(view[payload_at:end])))
-            del received[:end]
-        return messages
+        return self._reader.feed(data)

@@ -8,14 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 from tracekit.common.errors import InputError, require_utf8
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import Factor, Time, parse_factor, parse_time
+from tracekit.run.options import RunOptions, has_schedule
 
 ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
 _MAX_COUNT = 1_000_000
 _MAX_WORKERS = 1024
-_STORED_AS_GIVEN = (
-    *("model", "api", "session_header", "mode", "concurrency", "prefill_concurrency", "loop", "warmup"),
-    *("workers", "output_length", "stream", "prime", "on_failure"),
-)
 
 
 def _about(panel: str, metavar: str | None, text: str) -> dict[str, str | None]:
@@ -60,6 +57,9 @@ class ReplayOptions:
     )
     session_header: str | None = field(
         default=None, metadata=_server("NAME", "Send the session in this header, for routers with affinity.")
+    )
+    replica_header: str | None = field(
+        default=None, metadata=_server("NAME", "Keep this response header, which names the replica that answered.")
     )
     ca_file: StrPath | None = field(default=None, metadata=_server("FILE", "Trust these certificates."))
     insecure: bool = field(default=False, metadata=_server(None, "Do not verify the server's certificate."))
@@ -153,6 +153,10 @@ class ReplayOptions:
         return math.inf if str(self.speed).lower() == "max" else parse_factor(self.speed, "--speed")
 
     @property
+    def has_schedule(self) -> bool:
+        return has_schedule(self.speed_factor, self.concurrency)
+
+    @property
     def scale_factor(self) -> float:
         return parse_factor(self.scale, "--scale")
 
@@ -172,18 +176,34 @@ class ReplayOptions:
         value = getattr(self, name)
         return None if value is None else parse_time(value, flag(name), zero_ok=name == "measure_from")
 
-    def described(self) -> dict[str, Any]:
+    def described(self) -> RunOptions:
         """For run.json: what shapes the load, and nothing that can hold a secret."""
-        return {
-            **{name: getattr(self, name) for name in _STORED_AS_GIVEN},
-            **{f"{name}_ns": self.time_ns(name) for name in ("duration", "measure_from", "timeout", "max_time")},
-            "speed": "max" if self.speed_factor == math.inf else self.speed_factor,
-            "scale": self.scale_factor,
-            "history": "live" if self.live_history else "recorded",
-            "max_error_rate": self.error_rate_limit,
-            "corpus": self.corpus and str(self.corpus).rpartition("/")[2],
-            "ray": self.ray is not None,
-        }
+        return RunOptions(
+            model=self.model,
+            api=self.api,
+            session_header=self.session_header,
+            replica_header=self.replica_header,
+            mode=self.mode,
+            speed="max" if self.speed_factor == math.inf else self.speed_factor,
+            scale=self.scale_factor,
+            concurrency=self.concurrency,
+            prefill_concurrency=self.prefill_concurrency,
+            duration_ns=self.time_ns("duration"),
+            loop=self.loop,
+            measure_from_ns=self.time_ns("measure_from"),
+            warmup=self.warmup,
+            workers=self.workers,
+            ray=self.ray is not None,
+            history="live" if self.live_history else "recorded",
+            output_length=self.output_length,
+            stream=self.stream,
+            prime=self.prime,
+            corpus=str(self.corpus).rpartition("/")[2] if self.corpus else None,
+            timeout_ns=self.time_ns("timeout"),
+            max_time_ns=self.time_ns("max_time"),
+            on_failure=self.on_failure,
+            max_error_rate=self.error_rate_limit,
+        )
 
 
 def flag(name: str) -> str:

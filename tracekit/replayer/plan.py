@@ -6,6 +6,7 @@ import msgspec
 
 from tracekit.common.units import SECOND
 from tracekit.content.render import Template, TraceMessage
+from tracekit.run.options import has_schedule
 from tracekit.wire.profiles import PROFILES, Profile
 from tracekit.wire.urls import Url
 
@@ -51,6 +52,10 @@ class Load(msgspec.Struct, frozen=True):
     duration_ns: int | None = None
     skip_after_failure: bool = False
 
+    @property
+    def has_schedule(self) -> bool:
+        return has_schedule(self.speed, self.concurrency)
+
 
 class Lap(msgspec.Struct, frozen=True):
     """What each lap of --loop adds."""
@@ -67,6 +72,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     proxy: Url | None = None
     ca_data: str | None = None
     insecure: bool = False
+    replica_header: str | None = None  # the response header that names the replica
     delays_acks: bool = False  # in mid-stream; only for a server that does not wait for them
 
 

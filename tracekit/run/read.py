@@ -45,8 +45,17 @@ def _scan(run: Path, table: str) -> pl.LazyFrame:
     folder = run / table if (run / table).exists() else run / f".{table}.old"
     parts = sorted(folder.glob("[!.]*.parquet"))
     for part in parts:
-        try:
-            pl.scan_parquet(part, glob=False).collect_schema()
-        except (pl.exceptions.PolarsError, OSError):
-            raise InputError(f"{part} is damaged. Move it out of the folder to read the rest of the run.") from None
-    return pl.scan_parquet(parts, glob=False) if parts else pl.DataFrame(TABLES[table].empty_table()).lazy()
+        if not _is_part_of(table, part):
+            raise InputError(f"{part} is damaged. Move it out of the folder to read the rest of the run.")
+    empty = pl.DataFrame(TABLES[table].empty_table())
+    if not parts:
+        return empty.lazy()
+    # A run of an earlier release lacks the columns that were added since, and they read as null.
+    return pl.scan_parquet(parts, glob=False, schema=empty.schema, missing_columns="insert", extra_columns="ignore")
+
+
+def _is_part_of(table: str, part: Path) -> bool:
+    try:
+        return TABLES[table].names[0] in pl.scan_parquet(part, glob=False).collect_schema()
+    except (pl.exceptions.PolarsError, OSError):
+        return False

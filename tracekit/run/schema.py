@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from tracekit import __version__
 from tracekit.common.columns import column
+from tracekit.run.options import RunOptions, has_schedule
 
 FORMAT_VERSION = 1
 _INT, _TEXT, _BOOL = pa.int64(), pa.string(), pa.bool_()
@@ -20,6 +21,7 @@ REQUESTS = pa.schema(
         column("api", _TEXT, "The API that it was sent to."),
         column("model", _TEXT, "The model asked for."),
         column("url", _TEXT, "The server, without secrets."),
+        column("replica", _TEXT, "The value of the response header that --replica-header names."),
         column("worker", _INT, "The loop that sent it."),
         column("measured", _BOOL, "False for a request that only warms the cache."),
         column("status", _TEXT, "ok, failed, cancelled or skipped."),
@@ -80,6 +82,7 @@ SERVER = pa.schema(
         column("kv_usage", pa.float64(), "The share of its KV cache in use, 0 to 1."),
         column("cache_hit_tokens", pa.float64(), "Prompt tokens found in its cache, since it started."),
         column("cache_query_tokens", pa.float64(), "Prompt tokens looked up in its cache, since it started."),
+        column("preemptions", pa.float64(), "Times that it took a request out of its batch, since it started."),
     ]
 )
 
@@ -129,7 +132,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     format: Literal["tracekit-run"] = "tracekit-run"
     format_version: int = FORMAT_VERSION
     tracekit_version: str = __version__
-    options: dict[str, Any]
+    options: RunOptions
     target: TargetInfo
     trace: TraceInfo
     salt: str | None = None
@@ -138,3 +141,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
     error: str | None = None
     kernel_stamps: bool = True  # false where some at_ns is only read_ns
     workers: list[WorkerInfo] = []
+    labels: dict[str, str] = {}
+
+    @property
+    def has_schedule(self) -> bool:
+        return has_schedule(self.options.get("speed", 1.0), self.options.get("concurrency"))

@@ -8,7 +8,6 @@ from typing import Any
 import polars as pl
 
 from tracekit.analysis import metrics
-from tracekit.analysis.report.summary import is_scheduled
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.run.read import open_run
@@ -70,7 +69,7 @@ def _replayed(folder: Path) -> Observed:
         "tracekit_version": run.info.tracekit_version,
     }
     return Observed(
-        str(folder), requests, run.chunks, run.info.trace.digest, setup, run.info.ended, is_scheduled(run.info)
+        str(folder), requests, run.chunks, run.info.trace.digest, setup, run.info.ended, run.info.has_schedule
     )
 
 

@@ -28,17 +28,13 @@ _FIRST_REQUESTS = 20
 _TEMPLATE_TOKENS = 48  # a chat template's own opening is in any server's cache
 
 
-def is_scheduled(info: RunInfo) -> bool:
-    return info.options.get("speed") != "max" and not info.options.get("concurrency")
-
-
 def summarize(
     run: Run, requests: pl.DataFrame, gaps: Sample, *, slos: Sequence[Slo], by: str | None, gpus: int | None
 ) -> Figures:
     """The figures of the measured `requests`, whose ITL is `gaps`."""
     measured = requests.filter("measured")
     ok = measured.filter(metrics.is_ok()).with_columns(block())
-    load, client = judge_load(requests, scheduled=is_scheduled(run.info)), judge_client(measured)
+    load, client = judge_load(requests, scheduled=run.info.has_schedule), judge_client(measured)
     first, last = measured.select(first=metrics.at_ns().min(), last=pl.col("end_ns").max()).row(0)
     seconds = (last - first) / SECOND if last is not None and last > first else None
     read_delay = chunk_sample_of(run.chunks, measured, metrics.read_delay_ms())
@@ -130,9 +126,9 @@ def _speedup(requests: pl.DataFrame, info: RunInfo) -> Figures:
     asked = None if info.options.get("concurrency") else info.options.get("speed")
     sent = requests.drop_nulls("sent_ns")
     # Laps of --loop repeat the arrival times, but not the planned ones.
-    traced = pl.col("planned_ns") * asked if is_scheduled(info) else pl.col("arrival_ns")
+    traced = pl.col("planned_ns") * asked if info.has_schedule else pl.col("arrival_ns")
     covered, took = sent.select(traced.max() - traced.min(), pl.col("sent_ns").max() - pl.col("sent_ns").min()).row(0)
-    known = covered and took and (is_scheduled(info) or not info.options.get("loop"))
+    known = covered and took and (info.has_schedule or not info.options.get("loop"))
     return {"asked": asked, "achieved": covered / took if known else None}
 
 

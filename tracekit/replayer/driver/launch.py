@@ -1,19 +1,15 @@
 """Starts a worker process on this machine."""
 
-import os
 import signal
 import socket
 import subprocess
-import sys
-from pathlib import Path
 from typing import Protocol
 
-import tracekit
+from tracekit.common.children import start_module
 from tracekit.run.schema import WorkerInfo
 
 # No helper threads, and a heap that is kept: fresh pages for each long prompt would cost more than rendering it.
 _SETTINGS = {
-    "OPENBLAS_NUM_THREADS": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
@@ -32,16 +28,16 @@ class LocalWorker:
     def __init__(self) -> None:
         self.info, self.lead_ns = WorkerInfo(), 0
         self.socket, theirs = socket.socketpair()
-        paths = [str(Path(tracekit.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         # The worker inherits this mask and keeps it. Only the driver stops a run, so that it ends whole.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tracekit.replayer.worker", str(theirs.fileno())],
+            self._process = start_module(
+                "tracekit.replayer.worker",
+                str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | _SETTINGS,
+                settings=_SETTINGS,
             )
         finally:
             theirs.close()

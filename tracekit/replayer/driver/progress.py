@@ -1,10 +1,7 @@
-"""How a run is going, and the line that shows it. This runs in the driver, so it costs the loop nothing."""
+"""How a run is going. This runs in the driver, so it costs the loop nothing."""
 
-import shutil
 import statistics
-import sys
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,26 +75,3 @@ class Tracker:
             lateness[len(lateness) * 99 // 100] if lateness else None,
             new_failed / (new_ended + in_flight) if new_ended >= _LEAST_FOR_A_RATE else None,
         )
-
-
-class ProgressLine:
-    """One line that is redrawn on a terminal. Anywhere else, a new line every 5 s."""
-
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
-        self._next_ns = SECOND
-
-    def show(self, progress: Progress) -> None:
-        if self._redraws:
-            self._write(f"\r\x1b[K{str(progress)[: shutil.get_terminal_size().columns - 1]}")
-        elif progress.elapsed_ns >= self._next_ns:
-            self._next_ns += 5 * SECOND
-            self._write(f"{progress}\n")
-
-    def clear(self) -> None:
-        if self._redraws:
-            self._write("\r\x1b[K")
-
-    def _write(self, text: str) -> None:
-        with suppress(OSError):  # a terminal that has gone must not end the run
-            print(text, end="", file=sys.stderr, flush=True)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _EVENT_END = b"}\n\n\r\n"  # of a JSON event that ends a chunk of HTTP
 _MAX_HEAD_BYTES = 1 << 20
+_MAX_REPLICA_BYTES = 200
 _MOST_HELD = 64
 _LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
 _HANDSHAKE_NS, _PATIENCE_NS = 1500 * US, 100 * MS  # a TLS handshake waits this long for such a gap between sends
@@ -40,7 +41,7 @@ class Connection:
         *("_buffers", "_bytes", "_clock", "_decrypt", "_earliest_ns", "_encoding", "_events"),
         *("_fd", "_has_output", "_held", "_is_tls", "_lane", "_may_hold", "_opened_ns"),
         *("_opening", "_parser", "_pieces", "_poller", "_pool", "_read_ns", "_receive"),
-        *("_segments", "_status", "_transport", "closed", "exchange", "keep_alive", "on_body"),
+        *("_replica_header", "_segments", "_status", "_transport", "closed", "exchange", "keep_alive", "on_body"),
         *("replies", "reply_is_whole", "streamed"),
     )
 
@@ -60,6 +61,7 @@ class Connection:
         self._lane, self._events = self._poller.urgent, READ | WRITE
         self._status: int | None = None
         self._encoding = b""
+        self._replica_header = (pool.endpoint.replica_header or "").lower().encode()
         self._opened_ns = self._earliest_ns = self._read_ns = self._clock.now()
         self._bytes = self._segments = 0
         self._has_output, self._is_tls = False, pool.endpoint.url.scheme == "https"
@@ -118,8 +120,11 @@ class Connection:
         self.reply_is_whole = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == b"content-encoding" and value.lower() != b"identity":
+        name = name.lower()
+        if name == b"content-encoding" and value.lower() != b"identity":
             self._encoding = value
+        elif name == self._replica_header and self.exchange:
+            self.exchange.replica = value[:_MAX_REPLICA_BYTES].decode(errors="replace")
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:

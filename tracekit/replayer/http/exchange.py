@@ -24,7 +24,7 @@ _OUTPUT = frozenset(OUTPUT_KINDS)
 
 class Exchange:
     __slots__ = (
-        *("body", "chunk_columns", "fault", "http_status", "request", "seq"),
+        *("body", "chunk_columns", "fault", "http_status", "replica", "request", "seq"),
         *("begun_ns", "end_ns", "first_answer_ns", "first_token_ns", "last_token_ns", "sent_ns", "upload_end_ns"),
         *("_first_in_doubt", "_last_by_choice", "_last_in_doubt", "held_up_ns", "longest_stall_ns", "merged_chunks"),
     )
@@ -34,6 +34,7 @@ class Exchange:
         self.chunk_columns = chunk_columns  # the log's
         self.body: BodyReader | None = None
         self.http_status: int | None = None
+        self.replica: str | None = None
         self.fault: Fault | None = None
         self.seq = self.merged_chunks = self.longest_stall_ns = self.begun_ns = self.end_ns = 0
         self.held_up_ns = 0  # how long a full socket, left unattended, may have kept the server waiting
@@ -163,6 +164,7 @@ class Exchange:
             "status": self.status,
             "error_kind": error_kind,
             "error": error,
+            "replica": self.replica,
             "http_status": self.http_status,
             "sent_ns": self.sent_ns,
             "upload_end_ns": self.upload_end_ns,

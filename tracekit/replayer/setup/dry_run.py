@@ -1,6 +1,5 @@
 """What a replay would send, worked out without touching the network."""
 
-import math
 from typing import Any
 
 import polars as pl
@@ -17,7 +16,6 @@ from tracekit.replayer.worker.requests import RequestBuilder
 
 def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str, Any]:
     """The counts are for one lap of --loop. Times are null where the server sets the pace."""
-    has_schedule = not options.concurrency and options.speed_factor != math.inf
     planned_s = pl.col("arrival_ns") / options.speed_factor / SECOND
     rows = survey.sent("arrival_ns", "input_tokens", "output_tokens")
     totals = rows.select(
@@ -31,8 +29,8 @@ def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str
     request = request_for(survey.first_row(), RequestBuilder(unprobed_settings(options, target, survey), endpoints))
     described = totals.collect(engine="streaming").row(0, named=True)
     return described | {
-        "duration_s": described["duration_s"] if has_schedule else None,
-        "peak_requests_per_s": peak.collect(engine="streaming").item() if has_schedule else None,
+        "duration_s": described["duration_s"] if options.has_schedule else None,
+        "peak_requests_per_s": peak.collect(engine="streaming").item() if options.has_schedule else None,
         "first_route": target.urls[0].route(request.api.path).partition("?")[0],
         "first_body": json_without(target.secrets, request.body),
     }

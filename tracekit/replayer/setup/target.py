@@ -37,8 +37,10 @@ class Target:
         self.api: str | None = next(filter(None, named), None)
         if any(url.api not in (None, self.api) for url in self.urls):
             raise InputError(f"--url names the endpoint of another API than {self.api}. Give the base URL instead.")
-        if options.session_header is not None and not _HEADER_NAME.fullmatch(options.session_header):
-            raise InputError(f"--session-header: {options.session_header!r} is not a header's name.")
+        named_headers = {"--session-header": options.session_header, "--replica-header": options.replica_header}
+        for option, header in named_headers.items():
+            if header is not None and not _HEADER_NAME.fullmatch(header):
+                raise InputError(f"{option}: {header!r} is not a header's name.")
         self.extra_body = _extra_body(options.extra_body)
         self._options, self._key, self._headers = options, _key(options.api_key_env), _headers(options)
         self._ca_data = _certificates(options)
@@ -56,7 +58,15 @@ class Target:
             headers["authorization"] = basic_credentials(url.userinfo)
         proxy = _proxy_for(url)
         address = _reach(proxy or url, "the proxy " if proxy else "") if connect else (url.host, url.port)
-        return Endpoint(url, address, headers | self._headers, proxy, self._ca_data, self._options.insecure)
+        return Endpoint(
+            url,
+            address,
+            headers | self._headers,
+            proxy,
+            self._ca_data,
+            self._options.insecure,
+            self._options.replica_header,
+        )
 
     @property
     def secrets(self) -> list[str]:

@@ -13,7 +13,7 @@ from tracekit.run.schema import TABLES
 _PART_NS = 1000 * MS
 _PART_GROUPS = 16  # closing a part takes time for each row group in it
 _OVERDUE_NS = 100 * MS
-_COLUMNS_FROM_THE_SERVER = ("text", "data", "response_id", "finish_reason", "model")
+_COLUMNS_FROM_THE_SERVER = ("text", "data", "response_id", "finish_reason", "model", "replica")
 _UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]

@@ -1,7 +1,6 @@
 """Says what is due. It has no I/O and no clock: it is told the time, and what ended."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Iterator
 from heapq import heappop, heappush
@@ -158,11 +157,10 @@ class Schedule:
         return bool(self._families) or not self.all_added
 
     def planned_ns(self, row: Row) -> int | None:
-        return None if self.load.concurrency or self.load.speed == math.inf else self._scaled(row.arrival_ns)
+        return self._scaled(row.arrival_ns) if self.load.has_schedule else None
 
     def _needs_no_more_rows(self, now_ns: int) -> bool:
-        has_schedule = not self.load.concurrency and self.load.speed != math.inf
-        return self.all_added or (self._read_to_ns if has_schedule else now_ns) >= self._deadline_ns
+        return self.all_added or (self._read_to_ns if self.load.has_schedule else now_ns) >= self._deadline_ns
 
     def _scaled(self, trace_ns: int) -> int:
         return min(round(trace_ns / self.load.speed), NEVER - 1)
