@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from tests.support import queues
+from testbed import queues
 
 CHUNKS_A_REQUEST, REQUESTS_A_PART = 200, 5000
 

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from tests.support import queues
+from testbed import queues
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import sample_of
 from tracekit.analysis.verdict.load import judge_load

@@ -6,8 +6,7 @@ import polars as pl
 import pytest
 
 import tracekit
-from benchmarks import decisions
-from tests.support import queues
+from testbed import decisions, queues
 from tracekit.common.errors import InputError
 from tracekit.run.schema import TraceInfo
 

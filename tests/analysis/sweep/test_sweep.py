@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracekit
-from benchmarks import decisions
-from tests.support import queues
+from testbed import decisions, queues
 from tracekit.analysis.render.view import to_text
 from tracekit.analysis.slo import parse_slos
 from tracekit.analysis.sweep.search import Levels, Step, bracket, has_clearly_failed, judge_step, next_level

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.support.queues import requests
+from testbed.queues import requests
 from tracekit.analysis.verdict.client import judge_client
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.support.queues import batching, closed_loop, poisson, requests, slots
+from testbed.queues import batching, closed_loop, poisson, requests, slots
 from tracekit.analysis.verdict.load import judge_load
 
 # Each can finish 10 requests a second.
