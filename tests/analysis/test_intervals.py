@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.queues import frame, poisson, requests, slots
+from testbed.queues import frame, poisson, requests, slots
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import chunk_sample_of, sample_of
 

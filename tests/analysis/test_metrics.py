@@ -3,7 +3,7 @@ import math
 import polars as pl
 import pytest
 
-from tests.support.queues import requests
+from testbed.queues import requests
 from tracekit.analysis import metrics
 from tracekit.analysis.groups import split
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.queues import even_chunks, requests
+from testbed.queues import even_chunks, requests
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import chunk_sample_of
 from tracekit.analysis.slo import Window, check_slos, parse_slos

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import tracekit
-from tests.support.queues import closed_loop, even_chunks, write_run
+from testbed.queues import closed_loop, even_chunks, write_run
 
 NAME = "</script><b>x<!--"
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
-from tests.support.queues import closed_loop, even_chunks, frame, requests, slots, write_run
+from testbed.queues import closed_loop, even_chunks, frame, requests, slots, write_run
 from tracekit.run.schema import WorkerInfo
 
 DUE = np.arange(100) / 2

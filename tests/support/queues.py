@@ -1,1 +1,0 @@
-from testbed.queues import *  # noqa: F403
