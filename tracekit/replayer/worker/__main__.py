@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tracekit.common.sockets import allow_open_files
 from tracekit.replayer.channel import Channel, Done, Ready
+from tracekit.replayer.http.client import Client
 from tracekit.replayer.http.clock import Clock
 from tracekit.replayer.http.transport import LINUX, SO_TIMESTAMPNS, tls_context
 from tracekit.replayer.worker.log import Log, append_row
@@ -18,6 +19,7 @@ from tracekit.replayer.worker.loop import Loop
 from tracekit.replayer.worker.mailbox import Mailbox
 from tracekit.replayer.worker.requests import RequestBuilder
 from tracekit.replayer.worker.schedule import Schedule
+from tracekit.replayer.worker.sender import HttpSender
 from tracekit.run.schema import CHUNKS
 
 _DESCRIPTORS = 1 << 16
@@ -33,7 +35,7 @@ def work(channel: Channel) -> None:
         while mailbox.plan is None:
             mailbox.wait()
         plan = mailbox.plan
-        schedule, prompts = Schedule(plan.load), RequestBuilder(plan.settings, plan.endpoints, plan.lap)
+        schedule, builder = Schedule(plan.load), RequestBuilder(plan.settings, plan.endpoints, plan.lap)
         for endpoint in plan.endpoints:
             if endpoint.url.scheme == "https":
                 tls_context(endpoint.ca_data, endpoint.insecure)
@@ -44,9 +46,12 @@ def work(channel: Channel) -> None:
         channel.post(Ready())
         while mailbox.zero_ns is None and not mailbox.stopped:
             mailbox.wait()
-        loop, began_ns = Loop(plan, schedule, prompts, mailbox, Clock(mailbox.zero_ns)), time.process_time_ns()
-        loop.run()
-    kernel_stamps = all(pool.kernel_stamps for pool in loop.client.pools)
+        clock, log = Clock(mailbox.zero_ns), Log(plan.secrets, mailbox.post_part)
+        client = Client(plan.endpoints, plan.deadlines, clock, log.chunk_columns)
+        mailbox.listen(client.poller)
+        began_ns = time.process_time_ns()
+        Loop(schedule, HttpSender(plan, schedule, builder, client), clock.now, mailbox, log).run()
+    kernel_stamps = all(pool.kernel_stamps for pool in client.pools)
     channel.post(Done(schedule.left_rows_out, kernel_stamps, time.process_time_ns() - began_ns))
     channel.send_all()
 

@@ -1,130 +1,153 @@
-"""The replay loop. It is synchronous, and all that it does besides sending and reading comes in small steps."""
+"""The replay loop. It is synchronous, and all that it does besides sending and reading comes in small steps.
 
-from typing import Any
+It is handed its client and its clock: sockets and real time in a worker, or a twin's engines and virtual time.
+"""
 
-from tracekit.common.units import MS, US
-from tracekit.replayer.http.client import Client
-from tracekit.replayer.http.clock import Clock
-from tracekit.replayer.http.exchange import Exchange
-from tracekit.replayer.plan import Plan
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tracekit.common.units import US
+from tracekit.replayer.channel import WorkerCounts
 from tracekit.replayer.worker.log import Log
-from tracekit.replayer.worker.mailbox import Mailbox
-from tracekit.replayer.worker.requests import Request, RequestBuilder, session_of
+from tracekit.replayer.worker.requests import session_of
 from tracekit.replayer.worker.schedule import Schedule, Task
 
-_LEAD_NS = 250 * MS  # how long before it is due a request is rendered, and given a connection
-_MAX_RENDERED_BYTES = 256 << 20
 _CHORES_NS = 100 * US  # the longest that chores go on between two rounds of reading
 _CHORES_REST_NS = 250 * US  # once there are none, how long until the next look
 _LOG_GAP_NS = 300 * US  # the log's steps wait for such a gap between sends
 _SKIP_REASONS = {"parent_failed": "a request that it waited for failed", "run_ended": "the run ended before its turn"}
 
 
+class Outcome(Protocol):
+    """What has become of a request so far."""
+
+    sent_ns: int | None
+    first_token_ns: int | None
+    end_ns: int
+
+    @property
+    def status(self) -> str: ...
+
+    def columns(self) -> dict[str, Any]:
+        """Its part of a row of `requests`."""
+
+
+News = list[tuple[Task, Outcome]]
+
+
+class LoopClient(Protocol):
+    def send(self, task: Task) -> None: ...
+
+    def poll(self, next_due_ns: int) -> bool:
+        """Read what has arrived, without waiting. Tells whether a reply has started or ended."""
+
+    def take_started(self) -> News:
+        """The replies whose first token has come since the last call."""
+
+    def take_ended(self) -> News: ...
+
+    def wait(self, until_ns: int) -> None:
+        """Sleep until there may be something to read, or until then."""
+
+    def tend(self, now_ns: int) -> bool:
+        """Do one small piece of upkeep, and tell whether there was any."""
+
+    def close(self) -> None:
+        """End all that is in flight."""
+
+    def addressing(self, task: Task) -> dict[str, Any]:
+        """The columns that say which request this is and where it goes: `id`, `url`, `model` and `worker`."""
+
+
+class RowSource(Protocol):
+    """Gives the schedule its rows, and is told how the run goes."""
+
+    stopped: bool
+    has_news: bool
+    tally: WorkerCounts
+
+    def step(self, schedule: Schedule, now_ns: int) -> bool:
+        """Do one small piece of work, and tell whether there was any."""
+
+
 class Loop:
-    def __init__(self, plan: Plan, schedule: Schedule, prompts: RequestBuilder, mailbox: Mailbox, clock: Clock) -> None:
-        self.log = Log(plan.secrets, mailbox.post_part)
-        self.client = Client(plan.endpoints, plan.deadlines, clock, self.log.chunk_columns)
-        self._plan, self._schedule, self._prompts, self._mailbox, self._now = (
-            plan,
-            schedule,
-            prompts,
-            mailbox,
-            clock.now,
-        )
-        self._urls = [str(endpoint.url) for endpoint in plan.endpoints]
-        self._rendered: dict[Task, Request] = {}
-        self._rendered_bytes = 0
-        self._tasks: dict[Exchange, Task] = {}
+    def __init__(
+        self, schedule: Schedule, client: LoopClient, clock: Callable[[], int], source: RowSource, log: Log
+    ) -> None:
+        self._schedule, self._client, self._now, self._source, self._log = schedule, client, clock, source, log
 
     def run(self) -> None:
-        schedule, client, mailbox, now = self._schedule, self.client, self._mailbox, self._now
-        mailbox.listen(client.poller)
-        is_tidy, look_ns = False, 0
-        while not mailbox.stopped:
+        schedule, client, now, source = self._schedule, self._client, self._now, self._source
+        next_chores_ns = 0
+        while not source.stopped:
             if schedule.next_due_ns <= now():
                 self._send_due()
-            client.poller.next_send_ns = schedule.next_due_ns
-            client.poller.serve()
-            if client.ended or client.started or schedule.skipped:
+            has_replies = client.poll(schedule.next_due_ns)
+            if has_replies or schedule.skipped:
                 self._settle()
-                is_tidy = False
-            if not is_tidy or now() >= look_ns or mailbox.has_news:
-                is_tidy, look_ns = self._do_chores(), now() + _CHORES_REST_NS
-                if is_tidy and schedule.finished(now()):
+                next_chores_ns = 0
+            if now() >= next_chores_ns or source.has_news:
+                if not self._do_chores():
+                    next_chores_ns = 0
+                    continue
+                if schedule.finished(now()):
                     break
-            if is_tidy and not (client.poller.has_more or client.ended):
-                client.wait(schedule.next_due_ns)
+                next_chores_ns = now() + _CHORES_REST_NS
+            client.wait(schedule.next_due_ns)
         schedule.stop(now())
         client.close()
         self._settle()
-        self.log.finish()
+        self._log.finish()
 
     def _send_due(self) -> None:
         for task in self._schedule.due(self._now()):
-            if request := self._rendered.pop(task, None):
-                self._rendered_bytes -= len(request.body)
-                self.client.pools[request.endpoint].expected -= 1
-            self._tasks[self.client.send(request or self._prompts.request(task))] = task
+            self._client.send(task)
 
     def _settle(self) -> None:
         """Tell the schedule what has happened. What that makes due is sent before any of it is logged."""
-        schedule, client, tally = self._schedule, self.client, self._mailbox.tally
-        for exchange in client.started:
-            if exchange.first_token_ns is not None and exchange.sent_ns is not None:
-                task = self._tasks[exchange]
-                schedule.prefilled(task, exchange.first_token_ns)
-                tally.ttft_ns.append(exchange.first_token_ns - exchange.sent_ns)
-                tally.lateness_ns.append(exchange.sent_ns - (task.released_ns or 0))
-        client.started.clear()
-        ended = [(self._tasks.pop(exchange), exchange) for exchange in client.ended]
-        client.ended.clear()
-        for task, exchange in ended:
-            if exchange.body and exchange.fault is None:
-                self._prompts.keep_reply(task, exchange.body.reply, exchange.output_tokens or 0)
-            schedule.ended(task, exchange.end_ns, failed=exchange.status == "failed")
+        schedule, tally = self._schedule, self._source.tally
+        for task, reply in self._client.take_started():
+            if reply.first_token_ns is not None and reply.sent_ns is not None:
+                schedule.prefilled(task, reply.first_token_ns)
+                tally.ttft_ns.append(reply.first_token_ns - reply.sent_ns)
+                tally.lateness_ns.append(reply.sent_ns - (task.released_ns or 0))
+        ended = self._client.take_ended()
+        for task, reply in ended:
+            schedule.ended(task, reply.end_ns, failed=reply.status == "failed")
         self._send_due()
-        for task, exchange in ended:
-            self._log(task, exchange.columns())
+        for task, reply in ended:
+            self._add_to_log(task, reply.columns())
         for task, kind in schedule.skipped:
-            skipped = {"status": "skipped", "error_kind": kind, "error": _SKIP_REASONS[kind], "end_ns": task.end_ns}
-            self._log(task, skipped | {"model": self._prompts.model_of(task.row), "flagged": False})
+            skipped = {"status": "skipped", "error_kind": kind, "error": _SKIP_REASONS[kind]}
+            self._add_to_log(task, skipped | {"end_ns": task.end_ns, "flagged": False})
         schedule.skipped.clear()
 
     def _do_chores(self) -> bool:
         """At least one step of each, and more while there is time. Tells whether none is left."""
-        schedule, log, now_ns = self._schedule, self.log, self._now()
+        schedule, log, now_ns = self._schedule, self._log, self._now()
         stop_ns = now_ns + _CHORES_NS
         while True:
-            stepped = self._prepare(now_ns) | self.client.tend(now_ns) | self._mailbox.step(schedule, now_ns)
+            stepped = self._client.tend(now_ns) | self._source.step(schedule, now_ns)
             if schedule.next_due_ns - now_ns > _LOG_GAP_NS or log.is_pressing(now_ns):
                 stepped |= log.step(now_ns)
             if not stepped:
                 return True
-            if (now_ns := self._now()) > min(stop_ns, schedule.next_due_ns):
+            now_ns = self._now()
+            if now_ns > min(stop_ns, schedule.next_due_ns):
                 return False
 
-    def _prepare(self, now_ns: int) -> bool:
-        if self._rendered_bytes > _MAX_RENDERED_BYTES or not (task := self._schedule.coming(now_ns + _LEAD_NS)):
-            return False
-        request = self._rendered[task] = self._prompts.request(task)
-        self._rendered_bytes += len(request.body)
-        self.client.pools[request.endpoint].expected += 1
-        return True
-
-    def _log(self, task: Task, outcome: dict[str, Any]) -> None:
-        row, tally = task.row, self._mailbox.tally
+    def _add_to_log(self, task: Task, outcome: dict[str, Any]) -> None:
+        row, tally = task.row, self._source.tally
         tally.done += 1
         tally.ok += outcome["status"] == "ok"
         tally.failed += outcome["status"] == "failed"
-        self.log.add_request(
+        self._log.add_request(
             {
-                "id": self._prompts.id_of(row),
+                **self._client.addressing(task),
                 "session": session_of(row),
                 "group": row.group,
                 "turn": task.turn,
                 "api": row.api,
-                "url": self._urls[row.family % len(self._urls)],
-                "worker": self._plan.worker,
                 "measured": row.measured,
                 "arrival_ns": row.arrival_ns,
                 "planned_ns": self._schedule.planned_ns(row),
