@@ -213,7 +213,7 @@ def test_mooncake_keeps_its_hit_ratio_when_scaled(shared, tmp_path):
 
 
 def test_each_lap_of_a_repeat_has_new_users():
-    rows = transform.repeat(chain(0, 1, 2, input_tokens=[10, 20, 30]), 2)
+    rows = transform.repeated(chain(0, 1, 2, input_tokens=[10, 20, 30]), 2)
     assert rows["arrival_ns"].to_list() == [n * SECOND for n in range(6)]
     assert rows["parents"].to_list() == [[], [0], [1], [], [3], [4]]
     assert IdealCache().hit_tokens(rows).to_list() == [0, 10, 20] * 2
@@ -238,7 +238,7 @@ def test_the_command_merges_filters_and_says_what_it_left_out(cli, tmp_path):
         ({"sample": "150%"}, "--sample"),
         ({"scale": "nan"}, "--scale"),
         ({"scale": "1e9"}, "--scale: the limit"),
-        ({"repeat": 0}, "--repeat"),
+        ({"laps": 0}, "--laps"),
         ({"max_context": 5}, "shortest has 11"),
     ],
 )

@@ -35,7 +35,7 @@ def command(
     sample: Annotated[str | None, _choose("SHARE", "This share of the conversations, such as 10%.")] = None,
     max_gap: Annotated[str | None, _reshape("TIME", "Shorten longer gaps between arrivals to this.")] = None,
     scale: Annotated[str | None, _reshape("FACTOR", "This many times the users, such as 3x or 0.5x.")] = None,
-    repeat: Annotated[int | None, _reshape("N", "Play it N times in a row, with new users each time.")] = None,
+    laps: Annotated[int | None, _reshape("N", "Play it N times in a row, with new users each time.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides what --sample and --scale pick.")] = 0,
     force: Force = False,
 ) -> None:

@@ -7,8 +7,8 @@ import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TIME_NS
-from tracekit.common.units import SECOND
 from tracekit.content.sharing import Sharing
+from tracekit.content.shifts import shifts_ns
 from tracekit.trace.graph import Positions, positions_of
 from tracekit.trace.history import cut
 from tracekit.trace.ids import Ints, key_of, mix
@@ -72,7 +72,7 @@ def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:
     chosen = np.r_[np.tile(np.arange(rows.height), whole - 1), extra]
     copy = np.arange(len(chosen)) // rows.height + 1
     keys = mix(copy, _key(rows, f"scale {seed}"))
-    shifts = _shifts(rows["arrival_ns"].to_numpy(), sharing.conversations, chosen, keys)
+    shifts = shifts_ns(rows["arrival_ns"].to_numpy(), sharing.conversations, chosen, keys)
     scaled = _with_copies(rows, sharing, chosen, copy, keys, shifts)
     if rows["measured"].is_sorted() and not rows["measured"][0] and rows["measured"][-1]:
         # A lead-in is a stretch of time, whichever copies were moved into it or out of it.
@@ -80,13 +80,13 @@ def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:
     return scaled
 
 
-def repeat(rows: pl.DataFrame, times: int) -> pl.DataFrame:
+def repeated(rows: pl.DataFrame, times: int) -> pl.DataFrame:
     """The trace again and again, each time with new users, so that a lap finds only common prefixes in the cache."""
-    sharing = _sharing(rows, times, "--repeat")
+    sharing = _sharing(rows, times, "--laps")
     first, last = rows["arrival_ns"][0], rows["arrival_ns"][-1]
     lap_ns = (last - first) * rows.height // max(rows.height - 1, 1)  # with one mean gap between laps
     if last + lap_ns * (times - 1) > MAX_TIME_NS:
-        raise InputError(f"--repeat: {times} laps would last more than 10 years. Ask for fewer.")
+        raise InputError(f"--laps: {times} laps would last more than 10 years. Ask for fewer.")
     chosen = np.tile(np.arange(rows.height), times - 1)
     lap = np.arange(len(chosen)) // rows.height + 1
     return _with_copies(rows, sharing, chosen, lap, mix(lap, _key(rows, "repeat")), lap * lap_ns)
@@ -111,20 +111,6 @@ def _chosen(conversations: Positions, fraction: float, seed: int, *, at_least: i
     is_chosen = np.zeros(len(conversations), np.bool_)
     is_chosen[firsts[np.argsort(lots)[: max(round(fraction * len(firsts)), at_least)]]] = True
     return is_chosen[conversations]
-
-
-def _shifts(arrival: Ints, conversations: Positions, chosen: Ints, keys: Ints) -> Ints:
-    """How far each copied row moves: enough that copies do not arrive together, too little to flatten a peak."""
-    ends = np.zeros_like(arrival)
-    np.maximum.at(ends, conversations, arrival)
-    span, first = int(arrival[-1] - arrival[0]), conversations[chosen]
-    reach = max(min(span / 10, 30 * SECOND), 5 * span / len(np.unique(conversations)))
-    start = arrival[first] - arrival[0]
-    # A conversation as long as the trace has no room to move in, so it may run over by a hundredth.
-    room = np.maximum(span - (ends[first] - arrival[first]), max(span // 100, 1))
-    moved = start + (mix(first, keys) / 2**63 * reach).astype(np.int64)
-    shifts: Ints = room - np.abs(moved % (2 * room) - room) - start  # mirrored at both ends
-    return shifts
 
 
 def _with_copies(

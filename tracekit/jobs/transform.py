@@ -29,7 +29,7 @@ def transform(
     sample: Factor | None = None,
     max_gap: Time | None = None,
     scale: Factor | None = None,
-    repeat: int | None = None,
+    laps: int | None = None,
     seed: int = 0,
     force: bool = False,
 ) -> Path:
@@ -48,7 +48,7 @@ def transform(
     factor = None if scale is None else parse_factor(scale, "--scale")
     if fraction and fraction > 1:
         raise InputError(f"--sample: {sample!r} is more than all of it. Write it like 10% or 0.1; --scale adds copies.")
-    for option, count in (("--max-context", max_context), ("--repeat", repeat)):
+    for option, count in (("--max-context", max_context), ("--laps", laps)):
         if count is not None and not 1 <= count < 2**63:
             raise InputError(f"{option}: {count} is out of range. Give a count of 1 or more.")
     files = [source for source in sources if not isinstance(source, pl.DataFrame)]
@@ -68,8 +68,8 @@ def transform(
             rows = reshape.cap_gaps(rows, gap_ns)
         if factor:
             rows = reshape.scale(rows, factor, seed)
-        if repeat:
-            rows = reshape.repeat(rows, repeat)
+        if laps:
+            rows = reshape.repeated(rows, laps)
         write_trace(rows, path, {"command": "transform", "options": given, "sources": [t.origin for t in opened]})
     lead = f", {warm:,} of them a lead-in," if (warm := (~rows["measured"]).sum()) else ""
     size = f"{counted(rows.height, 'request')}{lead} in {counted(rows['session'].n_unique(), 'session')}"
