@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -24,7 +25,7 @@ def in_worker(tmp_path, monkeypatch):
 
     def run(code):
         (tmp_path / "sitecustomize.py").write_text(code)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.syspath_prepend(tmp_path)
 
     return run
 
@@ -137,3 +138,43 @@ def test_an_upload_that_a_pause_holds_back_is_flagged(replay, in_worker):
         server.unread[0] = read_late
         requests = replay({"input_tokens": 1_500_000}, server.url).requests
     assert requests.select("status", "flagged").rows() == [("ok", True)]
+
+
+@linux_only
+@pytest.mark.parametrize(("pause_between_s", "merged"), [(0, 0), (0.02, 11)])
+def test_events_read_late_count_as_merged_only_if_they_were_written_apart(tmp_path, pause_between_s, merged):
+    paused, written = threading.Event(), threading.Event()
+    events = [delta(content="word" * 50)] * 12  # three segments of an Ethernet path
+
+    def script(call):
+        call.start(delta(content="a"))
+        paused.wait(60)
+        for together in [[event] for event in events] if pause_between_s else [events]:
+            time.sleep(pause_between_s)
+            call.events(*together)
+        written.set()
+        time.sleep(1)
+        call.end(delta("stop"), usage(9, 13))
+
+    with Scripted(script) as server:
+        server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
+        with replaying(tmp_path, [0], "--url", server.url) as process:
+            until(lambda: server.calls)
+            time.sleep(0.2)
+            os.killpg(process.pid, signal.SIGSTOP)
+            time.sleep(0.05)
+            paused.set()
+            written.wait(60)
+            time.sleep(0.05)
+            os.killpg(process.pid, signal.SIGCONT)
+            finish(process, 0)
+    assert open_run(tmp_path / "run").requests.collect()["merged_chunks"].item() == merged
+
+
+def test_the_replica_header_is_kept_in_any_letter_case(replay):
+    def script(call):
+        body = b'{"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]}'
+        call.raw(b"HTTP/1.1 200 OK\r\nX-POD: gpu-3\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+
+    with Scripted(script) as server:
+        assert replay({}, server.url, replica_header="x-Pod").requests["replica"].to_list() == ["gpu-3"]

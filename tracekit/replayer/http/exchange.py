@@ -1,6 +1,6 @@
 """One request and its reply: what was seen, and when."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from operator import sub
 from typing import Any
@@ -67,7 +67,12 @@ class Exchange:
         self.seq += 1
 
     def take_plain(
-        self, chunks: Chunks, counts: list[int], ats_ns: list[int], reads_ns: list[int], blinds_ns: list[int]
+        self,
+        chunks: Chunks,
+        counts: list[int],
+        ats_ns: Sequence[int],
+        reads_ns: Sequence[int],
+        blinds_ns: Sequence[int],
     ) -> None:
         """`take_read` for several stamped reads of plain output, each of which held so many of the chunks."""
         kind, texts, tokens, payloads = chunks

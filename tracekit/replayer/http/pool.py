@@ -12,11 +12,11 @@ from tracekit.replayer.plan import Endpoint
 from tracekit.replayer.worker.schedule import NEVER
 
 _IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
-_REST_NS = 250 * MS
+_REST_NS = 250 * MS  # a server that closes after a stream has done so by then
 _HOLD_NS, _PRESSED_HOLD_NS = 300 * MS, 600 * MS  # before reads are decoded; longer while more wait to be read
-_RETRY_NS = 100 * MS
+_RETRY_NS = 100 * MS  # between attempts to open spare connections to a server that refuses them
 _SPARES = 2  # for requests that come unannounced, when a reply ends
-_OPENING_AT_ONCE = 64
+_OPENING_AT_ONCE = 64  # so that opening ahead of time cannot overflow the server's accept queue
 
 
 class Pool:
@@ -31,11 +31,11 @@ class Pool:
         on_end: Callable[[Exchange], None],
     ) -> None:
         self.endpoint, self.poller = endpoint, poller
-        self.first_token, self._on_end = on_first_token, on_end
+        self._on_first_token, self._on_end = on_first_token, on_end
         self.expected = 0  # requests that are soon due
         self.kernel_stamps = True
         self.busy: dict[Exchange, Connection] = {}
-        self.holding: deque[tuple[int, Connection]] = deque()  # those with reads to decode, and since when
+        self.holding: deque[tuple[int, Connection]] = deque()
         # Each with the time it got there, oldest first.
         self._idle: dict[Connection, int] = {}
         self._resting: dict[Connection, int] = {}
@@ -74,7 +74,7 @@ class Pool:
         for group, limit_ns in ((self._resting, _REST_NS), (self._idle, _IDLE_NS), (self._opening, _IDLE_NS)):
             oldest = next(iter(group), None)
             if oldest and now_ns - group[oldest] > limit_ns:
-                if group is self._resting and oldest.reply_is_whole and oldest.is_still_open():
+                if group is self._resting and oldest.response.is_whole and oldest.is_still_open():
                     self._idle[oldest], self._outlives_streams = group.pop(oldest), True
                 else:
                     oldest.close()
@@ -98,6 +98,9 @@ class Pool:
         del self._opening[connection]
         self._idle[connection] = self.poller.clock.now()
 
+    def first_token(self, exchange: Exchange) -> None:
+        self._on_first_token(exchange)
+
     def ended(self, exchange: Exchange) -> None:
         del self.busy[exchange]
         self._on_end(exchange)
@@ -105,9 +108,9 @@ class Pool:
     def freed(self, connection: Connection) -> None:
         """Its reply has ended, though the last bytes of HTTP may still be on their way."""
         self._resting.pop(connection, None)
-        if connection.reply_is_whole and not connection.keep_alive:
+        if connection.response.is_whole and not connection.response.keep_alive:
             connection.close()
-        elif connection.reply_is_whole and (self._outlives_streams or not connection.streamed):
+        elif connection.response.is_whole and (self._outlives_streams or not connection.streamed):
             self._idle[connection] = self.poller.clock.now()
         else:
             self._resting[connection] = self.poller.clock.now()
@@ -134,6 +137,6 @@ class Pool:
         return connection
 
     def _open(self, now_ns: int) -> Connection:
-        connection = Connection(self)
+        connection = Connection(self.endpoint, self.poller, self)
         self._opening[connection] = now_ns
         return connection

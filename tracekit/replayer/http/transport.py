@@ -114,6 +114,10 @@ class Transport:
             pass
         return plain, False
 
+    def segment_bytes(self) -> int:
+        """The most that one TCP segment carries on this path."""
+        return max(self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), 1)
+
     def segments_received(self) -> int | None:
         if sys.platform != "linux":
             return None
