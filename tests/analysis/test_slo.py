@@ -6,7 +6,7 @@ import pytest
 from testbed.queues import even_chunks, requests
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import chunk_sample_of
-from tracekit.analysis.slo import Window, check_slos, parse_slos
+from tracekit.analysis.slo import check_slos, parse_slos
 from tracekit.common.errors import InputError
 
 DUE = np.arange(100.0)
@@ -68,9 +68,9 @@ def test_failures_are_infinitely_slow():
     assert [result.value for result in results] == [90, math.inf]
 
 
-def test_the_clients_own_failures_miss_no_slo():
+def test_a_request_that_the_client_failed_to_send_is_unknown_and_so_a_miss():
     results = check(ending_badly(5, "failed", "client_ports"), "ttft_p99<1s", "ttft<1s", "error_rate<1%")
-    assert all(result.met for result in results)
+    assert [(result.met, result.unknown) for result in results] == [(False, 5)] * 3
 
 
 def test_an_interrupted_request_misses_only_if_it_had_already_waited_too_long():
@@ -90,10 +90,10 @@ def test_every_request_must_be_within_a_bound_unless_goodput_allows_fewer():
 def test_the_worst_window_is_where_the_slow_requests_are():
     rows = requests(DUE, DUE + np.where(DUE >= 90, 0.9, 0.1), DUE + 1)
     each, whole = check(rows, "ttft<500ms", "ttft_mean<500ms")
-    assert each.worst_window == Window(pytest.approx(49.5), pytest.approx(99), 0.8)
-    assert whole.worst_window.value == pytest.approx(260)
+    assert each.worst_window == pytest.approx({"from_s": 49.5, "to_s": 99, "value": 0.8})
+    assert whole.worst_window["value"] == pytest.approx(260)
 
 
-def test_an_slo_that_nothing_measures_is_missed():
+def test_an_slo_on_a_latency_that_is_unknown_is_missed():
     (result,) = check(requests([0], [0], [1], first_token_ns=None), "ttft_p99<1s")
-    assert (result.value, result.met) == (None, False)
+    assert (result.value, result.met, result.unknown) == (math.inf, False, 1)

@@ -5,7 +5,7 @@ import polars as pl
 from tracekit.analysis import GROUPINGS, metrics
 from tracekit.common.errors import InputError
 
-_NAMES = {"group": pl.col("group"), "model": pl.col("model"), "url": pl.col("url")}
+_NAMES = {"group": pl.col("group"), "model": pl.col("model"), "url": pl.col("url"), "replica": pl.col("replica")}
 _SIZES = {
     "turn": pl.col("turn"),
     # The trace's length comes first: it is known for a failed request too, and is the same in every run.

@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from tracekit.analysis import metrics
 
 BLOCKS = 10
-_T_975 = (12.71, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's t, from 1 degree of freedom
+_LEAST_BLOCKS = 3  # two blocks would give an interval 25 standard errors wide
 _ENOUGH_BEYOND = 10  # samples above a percentile
 _BINS_PER_E = 10_000
 # A run that happened to miss the long queues has both low figures and a low spread, so intervals reach further up.
@@ -21,6 +22,19 @@ _UPWARD = 1.8
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]
+
+
+class Distribution(TypedDict):
+    """A latency in the JSON."""
+
+    mean: float | None
+    p50: float | None
+    p90: float | None
+    p99: float | None
+    max: float | None
+    count: int
+    intervals: dict[str, list[float] | None]  # low and high, for the mean and each percentile
+    few_samples: list[str]  # the percentiles that have under ten samples above them
 
 
 def block(count: int = BLOCKS) -> pl.Expr:
@@ -59,7 +73,7 @@ class Sample:
 
     @property
     def _t(self) -> float:
-        return _T_975[min(int(np.count_nonzero(self._sizes)), BLOCKS) - 2]
+        return float(stdtrit(np.count_nonzero(self._sizes) - 1, 0.975))
 
     def _variance_of_mean(self, values: Floats) -> float:
         """From how much the blocks differ (the method of batch means)."""
@@ -90,19 +104,24 @@ class Sample:
             high = max(high, value + scale * math.log((1 - share) / (1 - middle - half)))
         return low, value + (high - value) * _UPWARD
 
-    def summary(self) -> dict[str, Any]:
-        """`few_samples` lists the percentiles that have under ten samples above them."""
-        figures: dict[str, Any] = dict.fromkeys(["mean", *metrics.PERCENTILES, "max"])
-        shares = metrics.PERCENTILES.items()
-        intervals = dict.fromkeys(["mean", *metrics.PERCENTILES])
-        if self.count:
-            figures |= {name: self.quantile(share) for name, share in shares}
-            figures |= {"mean": self.mean, "max": float(self.values[-1])}
-        if np.count_nonzero(self._sizes) > 2:
-            intervals = {"mean": list(self.mean_interval())}
-            intervals |= {name: list(self.quantile_interval(share)) for name, share in shares}
-        few = [name for name, share in shares if 0 < round(self.count * (1 - share), 6) < _ENOUGH_BEYOND]
-        return figures | {"count": self.count, "intervals": intervals, "few_samples": few}
+    def summary(self) -> Distribution:
+        shares = metrics.PERCENTILES
+        intervals: dict[str, list[float] | None] = dict.fromkeys(["mean", *shares])
+        if np.count_nonzero(self._sizes) >= _LEAST_BLOCKS:
+            intervals["mean"] = list(self.mean_interval())
+            intervals |= {name: list(self.quantile_interval(share)) for name, share in shares.items()}
+        p50, p90, p99 = (self.quantile(share) if self.count else None for share in shares.values())
+        beyond = {name: round(self.count * (1 - share), 6) for name, share in shares.items()}
+        return {
+            "mean": self.mean if self.count else None,
+            "p50": p50,
+            "p90": p90,
+            "p99": p99,
+            "max": float(self.values[-1]) if self.count else None,
+            "count": self.count,
+            "intervals": intervals,
+            "few_samples": [name for name, count in beyond.items() if 0 < count < _ENOUGH_BEYOND],
+        }
 
 
 def _sample(rows: pl.DataFrame) -> Sample:

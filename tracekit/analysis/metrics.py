@@ -1,31 +1,32 @@
-"""Each metric as one polars expression over a run's `requests`. Every view uses these."""
+"""Polars expressions over a run's `requests`, which `load_run` hands out. metric_table.py makes metrics of them."""
 
 import math
 
 import polars as pl
 
 from tracekit.common.units import MS
+from tracekit.content.hits import ideal_hits, ratio, seen_hits
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
-def _between_ms(start: str, end: str) -> pl.Expr:
+def between_ms(start: str, end: str) -> pl.Expr:
     return (pl.col(end) - pl.col(start)) / MS
 
 
 def ttft_ms() -> pl.Expr:
     """Time to the first text, reasoning, refusal or tool call. Null for a reply that was not streamed."""
-    return _between_ms("sent_ns", "first_token_ns").alias("ttft_ms")
+    return between_ms("sent_ns", "first_token_ns").alias("ttft_ms")
 
 
 def ttft_from_due_ms() -> pl.Expr:
     """TTFT as a waiting user would count it, with gate wait and lateness."""
-    return _between_ms("due_ns", "first_token_ns").alias("ttft_from_due_ms")
+    return between_ms("due_ns", "first_token_ns").alias("ttft_from_due_ms")
 
 
 def answer_ms() -> pl.Expr:
     """Time to the first token that is not reasoning."""
-    return _between_ms("sent_ns", "first_answer_ns").alias("answer_ms")
+    return between_ms("sent_ns", "first_answer_ns").alias("answer_ms")
 
 
 def tpot_ms() -> pl.Expr:
@@ -33,7 +34,13 @@ def tpot_ms() -> pl.Expr:
     streamed = (pl.col("output_tokens") - pl.col("hidden_tokens").fill_null(0)) / pl.col("choices").fill_null(1)
     later_tokens = streamed - pl.col("first_chunk_tokens")
     known = (later_tokens > 0) & pl.col("output_chunks").ne_missing(1)
-    return pl.when(known).then(_between_ms("first_token_ns", "last_token_ns") / later_tokens).alias("tpot_ms")
+    return pl.when(known).then(between_ms("first_token_ns", "last_token_ns") / later_tokens).alias("tpot_ms")
+
+
+def has_later_tokens() -> pl.Expr:
+    """False for a reply that is one token, or one and the end-of-text token: it has no TPOT and no gaps."""
+    shown = (pl.col("output_tokens") - pl.col("hidden_tokens").fill_null(0)) / pl.col("choices").fill_null(1)
+    return (shown > 2) | (pl.col("output_chunks") > 1)
 
 
 def itl_ms() -> pl.Expr:
@@ -43,7 +50,7 @@ def itl_ms() -> pl.Expr:
 
 def read_delay_ms() -> pl.Expr:
     """How long a chunk lay in the kernel before it was read. Also over `chunks`."""
-    return _between_ms("at_ns", "read_ns").alias("read_delay_ms")
+    return between_ms("at_ns", "read_ns").alias("read_delay_ms")
 
 
 def stall_ms() -> pl.Expr:
@@ -52,22 +59,22 @@ def stall_ms() -> pl.Expr:
 
 
 def e2e_ms() -> pl.Expr:
-    return _between_ms("sent_ns", "end_ns").alias("e2e_ms")
+    return between_ms("sent_ns", "end_ns").alias("e2e_ms")
 
 
 def gate_wait_ms() -> pl.Expr:
     """Time held back by --prefill-concurrency."""
-    return _between_ms("due_ns", "released_ns").alias("gate_wait_ms")
+    return between_ms("due_ns", "released_ns").alias("gate_wait_ms")
 
 
 def lateness_ms() -> pl.Expr:
     """The client's own delay in sending, connecting included."""
-    return _between_ms("released_ns", "sent_ns").alias("lateness_ms")
+    return between_ms("released_ns", "sent_ns").alias("lateness_ms")
 
 
 def slip_ms() -> pl.Expr:
     """How far a closed loop was pushed back from the trace's schedule."""
-    return _between_ms("planned_ns", "due_ns").alias("slip_ms")
+    return between_ms("planned_ns", "due_ns").alias("slip_ms")
 
 
 def session_ms() -> pl.Expr:
@@ -81,15 +88,13 @@ def uncached_tokens() -> pl.Expr:
 
 
 def hit_ratio(cached: str = "cached_tokens", prompt: str = "input_tokens") -> pl.Expr:
-    """Cached over prompt tokens. Some servers leave out a count of zero, so it is null only if none gave a count."""
-    known = (pl.col(cached).count() > 0) & (pl.col(prompt).sum() > 0)
-    return pl.when(known).then(pl.col(cached).sum() / pl.col(prompt).sum()).alias("cache_hit_ratio")
+    """Cached over prompt tokens. Null if no request has a cached count."""
+    return ratio(*seen_hits(cached, prompt)).alias("cache_hit_ratio")
 
 
 def ideal_hit_ratio() -> pl.Expr:
-    """The hit ratio of a cache that never evicts, over the requests for which that is known."""
-    asked = pl.col("asked_input_tokens").filter(pl.col("ideal_cached_tokens").is_not_null()).sum()
-    return pl.when(asked > 0).then(pl.sum("ideal_cached_tokens") / asked).alias("ideal_hit_ratio")
+    """The hit ratio of a cache that never evicts."""
+    return ratio(*ideal_hits("ideal_cached_tokens", "asked_input_tokens")).alias("ideal_hit_ratio")
 
 
 def at_ns() -> pl.Expr:
@@ -125,14 +130,14 @@ def user_ms(name: str) -> pl.Expr:
 
     Null where it is not known: for the client's own faults, and for a request cut off before that point.
     """
-    value = _between_ms("due_ns", _ENDS[name]) if name in _ENDS else LATENCIES[name]()
+    value = between_ms("due_ns", _ENDS[name]) if name in _ENDS else LATENCIES[name]()
     known = is_ok() | (is_cut_off() & pl.lit(name in ("ttft", "answer")))
     return pl.when(is_lost()).then(math.inf).when(known).then(value).alias(f"{name}_ms")
 
 
 def waited_ms(name: str) -> pl.Expr:
     """For a request that was cut off before `user_ms` was known, the least that it would have been."""
-    so_far = _between_ms("due_ns", "end_ns") if name in _ENDS else LATENCIES[name]()
+    so_far = between_ms("due_ns", "end_ns") if name in _ENDS else LATENCIES[name]()
     return pl.when(is_cut_off() & user_ms(name).is_null()).then(so_far)
 
 

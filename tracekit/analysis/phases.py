@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from scipy.special import chdtri
 
 from tracekit.analysis import metrics
 from tracekit.analysis.verdict.backlog import Times, open_at
 from tracekit.common.units import SECOND
 
 _WINDOWS = 10
-_CHI_SQUARED_999 = 27.9  # with one degree of freedom fewer than the windows
+_CHANCE = 0.001  # that sessions which do arrive at one rate are taken for a peak
+_LEAST_A_WINDOW = 3  # sessions, for the chi-squared test to hold
 _FAR_LONGER = 10
 
 
@@ -43,7 +45,8 @@ def steady_span(requests: pl.DataFrame) -> Span | None:
     sessions = session_spans(requests)
     first, last = sessions[0].min(), sessions[0].max()
     counts = np.histogram(sessions[0], _WINDOWS)[0]
-    if counts.mean() < 3 or ((counts - counts.mean()) ** 2).sum() / counts.mean() > _CHI_SQUARED_999:
+    chi_squared = ((counts - counts.mean()) ** 2).sum() / counts.mean()
+    if counts.mean() < _LEAST_A_WINDOW or chi_squared > chdtri(_WINDOWS - 1, _CHANCE):
         return None
     due, end = spans(requests)
     warm = max(_filled(due, end, first, last), _filled(*sessions, first, last), _settled(requests))

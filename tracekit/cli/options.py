@@ -14,6 +14,13 @@ By = Annotated[
     typer.Option(metavar="WHAT", help=f"Split by one of {', '.join(GROUPINGS)}.", autocompletion=lambda: GROUPINGS),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output, if tracekit wrote it.")]
+GpuCost = Annotated[
+    float | None,
+    typer.Option(metavar="PRICE", help="The price of one GPU for an hour. Gives the cost of tokens and requests."),
+]
+Gpus = Annotated[
+    int | None, typer.Option(metavar="N", help="How many GPUs serve the load, for figures per GPU and costs.")
+]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write charts that open offline.", rich_help_panel=FORMS)
 ]

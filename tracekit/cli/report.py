@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracekit.cli.options import FORMS, By, Force, Html, Json, Markdown, Slos
+from tracekit.cli.options import FORMS, By, Force, GpuCost, Gpus, Html, Json, Markdown, Slos
 from tracekit.common.errors import InputError
 from tracekit.common.terminal import notice
 
@@ -29,9 +29,12 @@ def command(
         str | None,
         typer.Option("--to", metavar="TIME", help="Only requests due before this run time.", rich_help_panel=_FIGURES),
     ] = None,
-    gpus: Annotated[
-        int | None, typer.Option(metavar="N", help="Also give tokens/s per GPU.", rich_help_panel=_FIGURES)
-    ] = None,
+    gpus: Gpus = None,
+    gpu_cost: GpuCost = None,
+    intervals: Annotated[
+        bool,
+        typer.Option("--intervals", help="Add how far each latency could be off by chance.", rich_help_panel=_FIGURES),
+    ] = False,
     html: Html = None,
     with_text: Annotated[
         bool, typer.Option("--with-text", help="Put reply and error text into the --html page.", rich_help_panel=FORMS)
@@ -51,7 +54,19 @@ def command(
 
     if json + markdown + csv > 1:
         raise InputError("--json, --markdown and --csv each take all of standard output. Choose one.")
-    result = report(run, slo=slo, by=by, start=start, end=end, gpus=gpus, html=html, with_text=with_text, force=force)
+    result = report(
+        run,
+        slo=slo,
+        by=by,
+        start=start,
+        end=end,
+        gpus=gpus,
+        gpu_cost=gpu_cost,
+        intervals=intervals,
+        html=html,
+        with_text=with_text,
+        force=force,
+    )
     if markdown or csv:
         print(result.to_markdown() if markdown else result.to_csv(), end="")
     else:

@@ -9,9 +9,10 @@ from tracekit.common.jsonio import Json
 from tracekit.common.units import MS, SECOND
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
+from tracekit.content.hits import HitTokens, ideal_hits, ratio, seen_hits
 from tracekit.content.lru import LruCurve, PromptTree
 from tracekit.trace.graph import positions_of
-from tracekit.trace.history import blocks_of
+from tracekit.trace.history import IS_REPLAYED, blocks_of
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
 
@@ -39,7 +40,7 @@ def describe(trace: Trace) -> Description:
         "trace": trace.name,
         **_totals(requests, trace.duration_ns),
         "duration_s": trace.duration_ns / SECOND,
-        "recorded_hit_ratio": requests.select(_ratio("cached_tokens", "input_tokens")).item(),
+        "recorded_hit_ratio": requests.select(_measured_ratio(seen_hits("cached_tokens", "input_tokens"))).item(),
         "lead_in_requests": int((~requests["measured"]).sum()),
         "not_replayed": int(requests["status"].is_in(NOT_REPLAYED).sum()),
         "requests_with_parents": int((fan_in > 0).sum()),
@@ -103,11 +104,9 @@ def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> Prom
     return PromptTree(length * ~unsent, known, source)
 
 
-def _ratio(part: str, whole: str) -> pl.Expr:
-    """Over the measured requests for which both are known."""
-    counted = pl.col("measured") & pl.col(part).is_not_null() & pl.col(whole).is_not_null()
-    total = pl.col(whole).filter(counted).sum()
-    return pl.when(total > 0).then(pl.col(part).filter(counted).sum() / total)
+def _measured_ratio(tokens: HitTokens) -> pl.Expr:
+    """Over the requests that a replay would measure."""
+    return ratio(*(count.filter(pl.col("measured") & IS_REPLAYED) for count in tokens))
 
 
 def _total_columns(duration_ns: int) -> dict[str, pl.Expr]:
@@ -116,7 +115,7 @@ def _total_columns(duration_ns: int) -> dict[str, pl.Expr]:
         "sessions": pl.n_unique("session"),
         "requests_per_s": pl.len() * (SECOND / duration_ns) if duration_ns else pl.lit(None),
         **{name: pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in ("input_tokens", "output_tokens")},
-        "ideal_hit_ratio": _ratio("hit_tokens", "prompt_tokens"),
+        "ideal_hit_ratio": _measured_ratio(ideal_hits("hit_tokens", "prompt_tokens")),
     }
 
 

@@ -10,16 +10,19 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.groups import check_grouping
 from tracekit.analysis.intervals import chunk_sample_of
+from tracekit.analysis.metric_table import Hardware
 from tracekit.analysis.render.page import claim_page
 from tracekit.analysis.render.result import Result
 from tracekit.analysis.render.view import to_csv
+from tracekit.analysis.report.figures import TimeSlice
 from tracekit.analysis.report.page import write_report_page
+from tracekit.analysis.report.rows import report_table
 from tracekit.analysis.report.summary import summarize
-from tracekit.analysis.report.view import report_table, report_view
+from tracekit.analysis.report.view import report_view
 from tracekit.analysis.slo import parse_slos
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
-from tracekit.common.units import Time, format_time, parse_time
+from tracekit.common.units import SECOND, Time, format_time, parse_time
 from tracekit.run.read import Run, open_run
 
 _NOT_ANALYSED = ("api", "worker", "response_id", "finish_reason", "upload_end_ns", "reasoning_tokens")
@@ -62,6 +65,8 @@ def report(
     start: Time | None = None,
     end: Time | None = None,
     gpus: int | None = None,
+    gpu_cost: float | None = None,
+    intervals: bool = False,
     html: StrPath | None = None,
     with_text: bool = False,
     force: bool = False,
@@ -69,22 +74,24 @@ def report(
     """Analyse a run. `start` and `end` are --from and --to: they keep the requests that were due between them."""
     slos = parse_slos(slo)
     check_grouping(by)
-    if gpus is not None and not gpus >= 1:
-        raise InputError(f"--gpus: {gpus!r} is not a count of GPUs. Give 1 or more.")
+    Hardware(gpus, gpu_cost)
+    time_slice = _time_slice(start, end)
     if with_text and html is None:
         raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")
     run = run if isinstance(run, Run) else _open(run)
     with claim_page(html, force=force, inputs=[run.path]) as page:
         try:
-            requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), start, end)
+            requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), time_slice)
             gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
-            figures = summarize(run, requests, gaps, slos=slos, by=by, gpus=gpus)
+            figures = summarize(
+                run, requests, gaps, slos=slos, by=by, gpus=gpus, gpu_cost=gpu_cost, time_slice=time_slice
+            )
             if page:
                 write_report_page(page, run, requests, gaps, figures, with_text=with_text)
         except pl.exceptions.PolarsError as error:
             reason = str(error).partition("\n")[0][:200]
             raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
-    return Report(figures, report_view(run.info, figures), run.path)
+    return Report(figures, report_view(run.info, figures, intervals=intervals), run.path)
 
 
 def _open(path: StrPath) -> Run:
@@ -96,15 +103,24 @@ def _open(path: StrPath) -> Run:
     return open_run(folder)
 
 
-def _narrowed(requests: pl.DataFrame, start: Time | None, end: Time | None) -> pl.DataFrame:
-    """Requests outside the range stay, unmeasured, since the backlog that they left is real."""
+def _time_slice(start: Time | None, end: Time | None) -> TimeSlice | None:
     if start is None and end is None:
+        return None
+    return {
+        "from_s": None if start is None else parse_time(start, "--from", zero_ok=True) / SECOND,
+        "to_s": None if end is None else parse_time(end, "--to") / SECOND,
+    }
+
+
+def _narrowed(requests: pl.DataFrame, time_slice: TimeSlice | None) -> pl.DataFrame:
+    """Requests outside the slice stay, unmeasured, since the backlog that they left is real."""
+    if time_slice is None:
         return requests
     inside = pl.col("measured")
-    if start is not None:
-        inside &= metrics.at_ns() >= parse_time(start, "--from", zero_ok=True)
-    if end is not None:
-        inside &= metrics.at_ns() < parse_time(end, "--to")
+    if time_slice["from_s"] is not None:
+        inside &= metrics.at_ns() >= round(time_slice["from_s"] * SECOND)
+    if time_slice["to_s"] is not None:
+        inside &= metrics.at_ns() < round(time_slice["to_s"] * SECOND)
     narrowed = requests.with_columns(measured=inside)
     if not narrowed["measured"].any():
         last = format_time(requests.select(metrics.at_ns().max()).item() or 0)

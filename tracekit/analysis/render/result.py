@@ -10,7 +10,7 @@ from tracekit.analysis.render.view import View, to_markdown, to_text
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    figures: dict[str, Any]
+    figures: Any  # each kind of result narrows this to its own TypedDict
     view: View
 
     def to_json(self) -> str:

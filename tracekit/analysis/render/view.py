@@ -73,6 +73,10 @@ def moment(seconds: float) -> str:
     return f"{seconds:,.1f} s"
 
 
+def stretch(from_s: float, to_s: float) -> str:
+    return f"{from_s:,.1f}-{moment(to_s)}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

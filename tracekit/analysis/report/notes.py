@@ -5,7 +5,9 @@ from typing import Any
 
 import polars as pl
 
+from tracekit.analysis.pace import KEPT_PACE
 from tracekit.analysis.render.view import counted, number, percent
+from tracekit.analysis.report.figures import Note, ReportFigures
 from tracekit.common.units import MS, format_time
 from tracekit.run.schema import RunInfo
 
@@ -43,7 +45,7 @@ def workload_fidelity(ok: pl.DataFrame) -> dict[str, Any]:
     ).row(0, named=True)
 
 
-def notes_on(info: RunInfo, figures: Mapping[str, Any]) -> list[dict[str, str]]:
+def notes_on(info: RunInfo, figures: ReportFigures) -> list[Note]:
     """Each has a `kind` for programs and a `text` for people."""
     notes = (*_about_the_run(info), *_about_the_work(info, figures["workload"]), *_about_the_load(info, figures))
     return [{"kind": kind, "text": text} for kind, text in notes]
@@ -88,14 +90,14 @@ def _about_the_work(info: RunInfo, work: Mapping[str, Any]) -> Iterator[tuple[st
         )
 
 
-def _about_the_load(info: RunInfo, figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _about_the_load(info: RunInfo, figures: ReportFigures) -> Iterator[tuple[str, str]]:
     if figures["requests"]["ok"] and figures["cache_hit_ratio"] is None and info.target.cached_tokens_flag:
         yield "cache", f"The server gave no cached-token counts. Start it with {info.target.cached_tokens_flag}."
     if figures["cache_warm_at_start"]:
         mend = "" if info.salt else " --salt auto keeps runs apart."
         yield "cache", f"The cache was already warm at the start: it held prompts that this run had not yet sent.{mend}"
-    asked, achieved = figures["speedup"].values()
-    if isinstance(asked, int | float) and achieved and achieved < 0.8 * asked and info.options.get("mode") == "closed":
+    asked, achieved = figures["speedup"]["asked"], figures["speedup"]["achieved"]
+    if isinstance(asked, int | float) and achieved and achieved < KEPT_PACE * asked:
         yield (
             "slip",
             f"Turns wait for replies, so the server got only {percent(achieved / asked)} of the pace asked for. "

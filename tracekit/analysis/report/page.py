@@ -11,11 +11,13 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.groups import split
 from tracekit.analysis.intervals import Sample, sample_of
+from tracekit.analysis.metric_table import HEADLINES, JUDGED
 from tracekit.analysis.phases import session_spans, spans
 from tracekit.analysis.render.page import COLORS, Chart, figure, label, series, write_page
-from tracekit.analysis.report.summary import Figures, server_readings
+from tracekit.analysis.report.figures import ReportFigures
+from tracekit.analysis.report.summary import server_readings
 from tracekit.analysis.report.timeline import timeline
-from tracekit.analysis.report.view import LATENCY_NAMES, report_view
+from tracekit.analysis.report.view import report_view
 from tracekit.analysis.verdict.backlog import Times, open_at
 from tracekit.common.units import SECOND
 from tracekit.run.read import Run
@@ -30,7 +32,7 @@ Series = dict[str, Any]
 
 
 def write_report_page(
-    path: Path, run: Run, requests: pl.DataFrame, gaps: Sample, figures: Figures, *, with_text: bool
+    path: Path, run: Run, requests: pl.DataFrame, gaps: Sample, figures: ReportFigures, *, with_text: bool
 ) -> None:
     view = report_view(run.info, figures, quote_errors=with_text)
     measured = requests.filter("measured", pl.col("due_ns").is_not_null())
@@ -53,7 +55,7 @@ def _line(name: str, x: object, y: Any, color: str, dash: str = "solid", **style
     return [series(name, x, values, **style)] if values.count() else []
 
 
-def _over_time(requests: pl.DataFrame, server: pl.LazyFrame, figures: Figures) -> Iterator[Chart]:
+def _over_time(requests: pl.DataFrame, server: pl.LazyFrame, figures: ReportFigures) -> Iterator[Chart]:
     due, end = spans(requests)
     first, last = due.min(), max(end.max(), due.max()) + 1
     edges = np.linspace(first, last, min(max(requests.height // 25, 10), _MOST_WINDOWS) + 1)
@@ -92,7 +94,7 @@ def _over_time(requests: pl.DataFrame, server: pl.LazyFrame, figures: Figures) -
     yield chart("Concurrency", levels, "requests", "A level that climbs while the load does not is a backlog.")
 
     window = (((pl.col("due_ns") - first) // width + 0.5) * width + first) / SECOND
-    for title, metric in (("TTFT", metrics.ttft_ms()), ("TPOT", metrics.tpot_ms()), ("E2E", metrics.e2e_ms())):
+    for title, metric in ((latency.title, latency.ms) for latency in HEADLINES):
         shares = {name: metrics.percentile(metric, share) for name, share in metrics.PERCENTILES.items()}
         windows = ok.group_by(time=window).agg(**shares).sort("time")
         colors = zip(shares, (_BLUE, _TEAL, _ORANGE), strict=True)
@@ -134,14 +136,14 @@ def _server_lines(server: pl.LazyFrame, first: float, last: float) -> tuple[list
 
 
 def _distributions(ok: pl.DataFrame, gaps: Sample) -> Chart:
-    samples = {f"{name}_ms": sample_of(ok, metrics.LATENCIES[name]()) for name in ("ttft", "tpot", "stall", "e2e")}
+    samples = {one.title: sample_of(ok, one.ms) if one.per == "request" else gaps for one in JUDGED.values()}
     lines = []
-    for color, (key, sample) in zip(COLORS, (samples | {"itl_ms": gaps}).items(), strict=False):
+    for color, (key, sample) in zip(COLORS, samples.items(), strict=False):
         # Evenly spaced in nines, so that the tail gets room, and only as far as the samples go.
         nines = np.linspace(0, min(np.log10(max(sample.count, 1)), 4), 160 if sample.count else 0)
         shares = 1 - 10**-nines
         hover: Series = {"text": [f"p{100 * share:.4g}" for share in shares], "hovertemplate": "%{text}: %{y:,.4~g} ms"}
-        lines += _line(LATENCY_NAMES[key], nines, [sample.quantile(share) for share in shares], color, **hover)
+        lines += _line(key, nines, [sample.quantile(share) for share in shares], color, **hover)
     ticks = {
         "tickvals": [0, np.log10(2).item(), 1, 2, 3, 4],
         "ticktext": ["min", "p50", "p90", "p99", "p99.9", "p99.99"],

@@ -1,0 +1,100 @@
+"""The tables of a run's report."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tracekit.analysis.metric_table import HEADLINES, JUDGED, LATENCIES
+from tracekit.analysis.render.view import Cell, Table, number, percent, stretch
+from tracekit.analysis.report.figures import ReportFigures
+
+_STATISTICS = ("mean", "p50", "p90", "p99")
+_GROUP_STATISTICS = ("p50", "p99")
+_MOST_EPISODES = 5
+_MOST_GROUPS = 50
+
+Distributions = dict[str, Mapping[str, Any]]
+"""By the title of their row."""
+
+
+def latency_tables(figures: ReportFigures, *, intervals: bool) -> Iterator[Table]:
+    shown = _shown_latencies(figures)
+    columns = [*_STATISTICS, "max"]
+    rows = [[title, *(latency[column] for column in columns)] for title, latency in shown.items()]
+    yield Table(["Latency, ms", *columns], rows, _latency_caption(figures))
+    if intervals:
+        yield _interval_table(figures, shown)
+
+
+def _shown_latencies(figures: Mapping[str, Any]) -> Distributions:
+    """Without the rows that would only repeat another."""
+    names = [name for name in JUDGED if name != "answer" or figures["answer_ms"] != figures["ttft_ms"]]
+    if figures["session_ms"]["count"] != figures["e2e_ms"]["count"]:
+        names.append("session")
+    if figures["prefill_slots"]["limit"]:
+        names += ["gate_wait", "ttft_from_due"]
+    latencies = [LATENCIES[name] for name in names]
+    shown = {one.title: figures[one.key] for one in latencies if figures[one.key]["count"] or one.headline}
+    if steady := figures["steady_state"]:
+        shown |= {f"Steady {one.title}": steady[one.key] for one in HEADLINES if steady[one.key]["count"]}
+    return shown
+
+
+def _latency_caption(figures: ReportFigures) -> str:
+    counts = figures["requests"]
+    sentences = []
+    if counts["ok"] < counts["total"]:
+        sentences.append("Only requests that were ok are in this table.")
+    if "p99" in figures["e2e_ms"]["few_samples"] and counts["ok"] > 1:
+        sentences.append("With under 1,000 requests, p99 rests on the slowest few.")
+    if steady := figures["steady_state"]:
+        span = stretch(steady["from_s"], steady["to_s"])
+        sentences.append(f"Steady rows cover {span}, which leaves out warm-up and drain.")
+    return " ".join(sentences)
+
+
+def _interval_table(figures: ReportFigures, shown: Distributions) -> Table:
+    def cell(interval: list[float] | None) -> Cell:
+        return " to ".join(map(number, interval)) if interval else None
+
+    rows = [[title, *(cell(latency["intervals"][name]) for name in _STATISTICS)] for title, latency in shown.items()]
+    caption = "Where each figure would settle in a far longer run of such traffic."
+    if figures["verdict"]["load"] == "overloaded":
+        caption = "Do not rely on these: under overload, latencies grow with the run and never settle."
+    return Table(["Interval, ms", *_STATISTICS], rows, caption)
+
+
+def episode_tables(episodes: list[dict[str, Any]]) -> Iterator[Table]:
+    largest = sorted(episodes, key=lambda episode: -episode["peak_backlog"])[:_MOST_EPISODES]
+    rows = [
+        [
+            stretch(episode["from_s"], episode["to_s"]),
+            episode["peak_backlog"],
+            episode["offered_per_s"],
+            episode["sustained_per_s"],
+            "yes" if episode["drained"] else "no",
+        ]
+        for episode in episodes
+        if episode in largest
+    ]
+    if rows:
+        more = f"The largest of {len(episodes)}; --json has them all." if len(episodes) > len(rows) else ""
+        yield Table(["Backlog", "peak", "offered/s", "sustained/s", "drained"], rows, more)
+
+
+def group_table(figures: ReportFigures) -> Table:
+    def row(group: Mapping[str, Any]) -> list[Cell]:
+        counts = group["requests"]
+        cells = [group["label"], counts["ok"], counts["total"] - counts["ok"]]
+        cells += [group[latency.key][name] for latency in HEADLINES for name in _GROUP_STATISTICS]
+        cells.append(percent(group["cache_hit_ratio"]))
+        if group["goodput"]:
+            cells.append(percent(group["goodput"]["share"]))
+        return cells
+
+    latencies = [f"{latency.title} {name}" for latency in HEADLINES for name in _GROUP_STATISTICS]
+    columns = [f"By {figures['by']}", "ok", "not ok", *latencies, "hits"]
+    if figures["goodput"]:
+        columns.append("good")
+    groups = figures["groups"]
+    more = f"The first {_MOST_GROUPS} of {len(groups):,}; --csv has all." if len(groups) > _MOST_GROUPS else ""
+    return Table(columns, [row(group) for group in groups[:_MOST_GROUPS]], more)
