@@ -1,6 +1,5 @@
 """The simulated server: in this process until it is interrupted, or in a child for the length of a block."""
 
-import json
 import os
 import socket
 import subprocess
@@ -8,29 +7,40 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from tracekit.common.children import start_module
-from tracekit.common.errors import TracekitError
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.outputs import StrPath
 from tracekit.common.sockets import allow_open_files, listen, url_of
 from tracekit.common.terminal import notice
-from tracekit.sim.engine import Hardware
 from tracekit.sim.faults import Faults, draw_faults, parse_faults
+from tracekit.sim.spec import EngineSpec, Hardware
+from tracekit.sim.twin import read_twin
+
+_Settings = tuple[EngineSpec, dict[str, float], int]
+_LIMITS = {
+    "cache_tokens": "cache_tokens",
+    "context_tokens": "context_tokens",
+    "batch_size": "batch_size",
+    "prefill_chunk": "step_tokens",
+}
 
 
-def serve(port: int = 8000, host: str = "127.0.0.1", *, fault: Faults = (), seed: int = 0, **hardware: Any) -> None:
-    """Serve until interrupted. Port 0 takes a free one. `hardware` takes the fields of `sim.engine.Hardware`."""
-    settings = Hardware(**hardware), parse_faults(fault), seed
+def serve(port: int = 8000, host: str = "127.0.0.1", *, fault: Faults = (), seed: int = 0, **engine: Any) -> None:
+    """Serve until interrupted. Port 0 takes a free one. `engine` takes `twin` and the fields of `sim.spec.Hardware`."""
+    settings = _spec(**engine), parse_faults(fault), seed
     with listen(host, port) as listener:
         url = url_of(listener)
         _run(listener, *settings, lambda: notice(f"Simulated server at {url}\nNext: tracekit replay TRACE --url {url}"))
 
 
 @contextmanager
-def simulated_server(*, fault: Faults = (), seed: int = 0, **hardware: Any) -> Iterator[str]:
+def simulated_server(*, fault: Faults = (), seed: int = 0, **engine: Any) -> Iterator[str]:
     """The URL of a server with the options of `serve`. It ends with the block, or with this process."""
-    settings = json.dumps([asdict(Hardware(**hardware)), parse_faults(fault), seed])
+    settings = msgspec.json.encode([_spec(**engine), parse_faults(fault), seed])
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
         child = start_module(
@@ -51,8 +61,18 @@ def simulated_server(*, fault: Faults = (), seed: int = 0, **hardware: Any) -> I
             child.kill()
 
 
+def _spec(twin: StrPath | None = None, **options: Any) -> EngineSpec:
+    given = {name: value for name, value in options.items() if value is not None}
+    hardware = Hardware(**given)
+    if twin is None:
+        return hardware.spec()
+    for name in given.keys() - _LIMITS.keys():
+        raise InputError(f"--{name.replace('_', '-')} does not go with --twin, which has its own steps.")
+    return msgspec.structs.replace(read_twin(twin).engine, **{_LIMITS[name]: given[name] for name in given})
+
+
 def _run(
-    listener: socket.socket, hardware: Hardware, rates: dict[str, float], seed: int, ready: Callable[[], object]
+    listener: socket.socket, spec: EngineSpec, rates: dict[str, float], seed: int, ready: Callable[[], object]
 ) -> None:
     """The loop has a thread of its own, since the caller's may already be running one."""
     # A parent that only starts a child is spared these imports.
@@ -62,7 +82,7 @@ def _run(
 
     allow_open_files()
     loop = uvloop.new_event_loop()
-    serving = loop.create_task(Server(hardware, draw_faults(rates, seed)).serve(listener))
+    serving = loop.create_task(Server(spec, draw_faults(rates, seed)).serve(listener))
     with closing(loop), ThreadPoolExecutor(1) as thread:
         try:
             ended = thread.submit(loop.run_until_complete, serving)
@@ -80,5 +100,5 @@ def _live_as_long_as_the_parent() -> None:
 
 
 if __name__ == "__main__":
-    _hardware, _rates, _seed = json.loads(sys.argv[2])
-    _run(socket.socket(fileno=int(sys.argv[1])), Hardware(**_hardware), _rates, _seed, _live_as_long_as_the_parent)
+    _settings = msgspec.json.decode(sys.argv[2], type=_Settings)
+    _run(socket.socket(fileno=int(sys.argv[1])), *_settings, _live_as_long_as_the_parent)

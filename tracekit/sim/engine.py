@@ -1,158 +1,275 @@
-"""A continuous-batching engine with a prefix cache. It has no I/O and no clock: each step says how long it takes."""
+"""A continuous-batching engine with a prefix cache. It has no I/O and no clock.
 
-from collections import OrderedDict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+The caller has it `begin` its next steps, lets their time pass, and has it `finish` them. Steps that only decode come
+many at once, up to the next moment at which the batch can change, so their cost does not grow with the tokens made.
+"""
 
-from tracekit.common.errors import InputError
-from tracekit.common.limits import MAX_TOKENS
-from tracekit.common.units import SECOND
+import itertools
+import math
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
 
-BLOCK_TOKENS = 16
-_BATCH_THAT_DOUBLES_A_STEP = 128
+from tracekit.content.prefix import Prefix
+from tracekit.sim.cache import PrefixCache, TokenRun
+from tracekit.sim.spec import LARGEST, EngineSpec
 
-
-@dataclass(frozen=True)
-class Hardware:
-    """The defaults are about those of an 8B model on one large GPU."""
-
-    cache_tokens: int = 1_000_000
-    context_tokens: int = 262_144
-    batch_size: int = 256
-    prefill_chunk: int = 2048  # prompt tokens in one step
-    prefill_speed: float = 30_000  # tokens/s
-    decode_speed: float = 125  # tokens/s of a request that runs alone
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, least = getattr(self, field.name), BLOCK_TOKENS if field.name.endswith("_tokens") else 1
-            if not isinstance(value, int | field.type) or not least <= value <= 1e12:
-                raise InputError(
-                    f"--{field.name.replace('_', '-')}: give a number from {least} to 1e12, not {value!r}."
-                )
-
-    @property
-    def longest_sequence(self) -> int:
-        return min(self.context_tokens, self.cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS, MAX_TOKENS)
+# SGLang admits a request only if there is room for its reply, and for a share of what running replies still need.
+# The share falls with each decode step since the engine was idle. These are its defaults.
+_RESERVE_AT_FIRST, _RESERVE_AT_LEAST, _RESERVE_FALL_STEPS = 0.7, 0.098, 600
+_RESERVE_MOST_TOKENS = 4096
+_RESERVE_STAIR_STEPS = 30  # here the share falls in stairs, so that the steps between two are alike
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One request. `blocks` has a key for each whole block of its prompt and reply, which stands for all before it."""
+    """One request. `prefix` covers its prompt and then its reply."""
 
     prompt_tokens: int
     output_tokens: int
-    blocks: Sequence[int] = ()
+    prefix: Prefix = Prefix()  # noqa: RUF009
+    known_hit: int | None = None  # cached tokens, where they were observed and are not to be looked up
     cached_tokens: int = 0
-    prefilled: int = 0
-    generated: int = 0
-    shared: int = 0  # how many of its first blocks are in the cache, where other jobs can find them
+    generated: int = 0  # as of when it last joined or left the decoding jobs
+    computed: int = 0  # how far its prefill has come
+    joined: int | None = None  # while it decodes: the engine's `decode_steps` when it began to
+    first_step: int = 0  # the first of the engine's steps that may take it
+    held: TokenRun | None = None  # while it runs: the end of its path in the cache
 
     @property
-    def size(self) -> int:
-        """The blocks that it needs by its last token."""
-        return -(-(self.prompt_tokens + self.output_tokens) // BLOCK_TOKENS)
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.generated
 
 
-class PrefixCache:
-    """Running jobs hold their blocks. What room is left keeps the blocks that were let go most recently."""
+@dataclass(slots=True)
+class Steps:
+    """Steps in a row with one batch. Each is `growth_ns` longer than the one before."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._reserved = 0  # for tokens that running jobs have yet to compute
+    count: int
+    first_ns: float
+    growth_ns: float
+    decodes: int
+    context_tokens: int
+    prefill_tokens: int = 0
 
-    @property
-    def in_use(self) -> int:
-        return len(self._holders) + self._reserved
+    def duration_ns(self, count: int) -> int:
+        """Of the first so many."""
+        return round(count * self.first_ns + self.growth_ns * count * (count - 1) / 2)
 
-    def admit(self, job: Job) -> bool:
-        """Give the job its cached prefix and room for the rest, if there is room."""
-        hits = running_hits = 0
-        for key in job.blocks[: (job.prompt_tokens - 1) // BLOCK_TOKENS]:  # the last token is always computed
-            if key in self._holders:
-                running_hits += 1
-            elif key not in self._idle:
-                break
-            hits += 1
-        if self.in_use + job.size - running_hits > self.capacity:
-            return False
-        self._reserved += job.size
-        job.cached_tokens = job.prefilled = hits * BLOCK_TOKENS
-        self.share(job)
-        while self.in_use + len(self._idle) > self.capacity:
-            self._idle.popitem(last=False)
-        return True
-
-    def share(self, job: Job) -> None:
-        """Let other jobs find what this one has computed so far."""
-        computed = job.blocks[job.shared : (job.prefilled + job.generated) // BLOCK_TOKENS]
-        for key in computed:
-            self._idle.pop(key, None)
-            self._holders[key] = self._holders.get(key, 0) + 1
-        job.shared += len(computed)
-        self._reserved -= len(computed)
-
-    def release(self, job: Job) -> None:
-        self.share(job)
-        self._reserved -= job.size - job.shared
-        for key in reversed(job.blocks[: job.shared]):  # a tail is useless without its head, so it goes first
-            if others := self._holders.pop(key) - 1:
-                self._holders[key] = others
-            else:
-                self._idle[key] = None
+    def begun_by(self, elapsed_ns: int) -> int:
+        """How many have begun by then: one more than the root of `duration_ns`."""
+        linear = self.first_ns - self.growth_ns / 2
+        ended = 2 * elapsed_ns / (linear + math.sqrt(linear * linear + 2 * self.growth_ns * elapsed_ns))
+        return min(int(ended) + 1, self.count)
 
 
 class Engine:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-        self.cache = PrefixCache(hardware.cache_tokens // BLOCK_TOKENS)
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec, self.cost = spec, spec.step_ms
+        self.capacity = spec.cache_tokens or LARGEST
+        self.cache = PrefixCache()
         self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.running: dict[Job, None] = {}  # in order of admission
+        self.steps: Steps | None = None  # those under way
+        self.decode_steps = 0
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
+        self.left: list[tuple[Job, int, int]] | None = None  # if set: job, from and to which decode step it decoded
+        self._finished_steps = self._idle_at_decode_step = 0
+        self._prefilling: list[Job] = []
+        self._decodes = self._context = 0  # the decoding jobs, and their tokens
+        self._unshared = 0  # the running jobs' room that is not in the cache's tree
+        self._tokens_to_come = 0  # of the running jobs' replies
+        self._last_steps: list[tuple[int, int, Job]] = []  # a heap of the decode step at which each job ends
+        self._order = itertools.count()
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, job: Job) -> None:
-        """The job has at least one token in and out, and at most `longest_sequence` in all."""
+    @property
+    def tokens_in_use(self) -> int:
+        return self.cache.held_tokens + self._unshared
+
+    def add(self, job: Job, elapsed_ns: int = 0) -> None:
+        """The job has a token in and out, and at most `longest_sequence` in all.
+
+        It comes `elapsed_ns` into the steps under way, which are cut short where it can join.
+        """
+        job.first_step = self._finished_steps
+        if steps := self.steps:
+            before_it = steps.begun_by(elapsed_ns) + self.spec.admit_lag_steps
+            job.first_step += before_it
+            if not self.waiting:
+                steps.count = min(steps.count, before_it)
         self.waiting.append(job)
 
     def abort(self, job: Job) -> None:
         if job in self.running:
-            self.running.remove(job)
-            self.cache.release(job)
+            self._remove(job)
         elif job.generated < job.output_tokens:
             self.waiting.remove(job)
 
-    def step(self) -> tuple[int, list[Job]]:
-        """Run one forward pass. Gives its length in ns, and the jobs that have one more token at its end."""
-        hardware = self.hardware
-        budget = hardware.prefill_chunk
-        for job in self.running:
-            if job.prefilled < job.prompt_tokens:
-                budget -= self._prefill(job, budget)
-        while budget and self.waiting and len(self.running) < hardware.batch_size and self.cache.admit(self.waiting[0]):
-            job = self.waiting.popleft()
-            self.running.append(job)
+    def begin(self, most: int = LARGEST) -> Steps:
+        """Plan the next step, or up to `most` that are alike. The engine must be busy."""
+        spec, has_preempted = self.spec, False
+        while self.tokens_in_use + self._decodes > self.capacity and len(self.running) > 1:
+            self._preempt(next(reversed(self.running)))
+            has_preempted = True
+        decodes = 0 if spec.prefill_first else self._decodes
+        budget = spec.step_tokens - (decodes if spec.decodes_use_budget else 0)
+        context = self._context if decodes else 0
+        prompts = prefill = attention = 0
+        while prefill < budget:
+            if prompts == len(self._prefilling) and (has_preempted or not self._admit()):
+                break
+            job = self._prefilling[prompts]
+            chunk = min(job.tokens - job.computed, budget - prefill)
+            attention += chunk * job.computed + chunk * (chunk + 1) // 2
+            context += job.computed
+            job.computed += chunk
+            prefill += chunk
+            prompts += 1
+        if prefill:
+            step_ns = self.cost.step_ns(decodes, context, prompts, prefill, attention)
+            self.steps = Steps(1, step_ns, 0.0, decodes, context, prefill)
+        else:
+            decodes, count = self._decodes, 1 if has_preempted else min(most, self._steps_alike())
+            step_ns = self.cost.step_ns(decodes, self._context)
+            self.steps = Steps(count, step_ns, self.cost.growth_ns(decodes), decodes, self._context)
+        return self.steps
+
+    def finish(self) -> tuple[list[Job], list[Job]]:
+        """End the steps under way. Gives the jobs whose prefill is over, with a token, and those that are done."""
+        steps, self.steps = self.steps, None
+        assert steps
+        self._finished_steps += steps.count
+        if steps.decodes:
+            tokens = steps.count * self._decodes
+            self.decode_steps += steps.count
+            self._context += tokens
+            self._count_output(tokens)
+        prefilled = []
+        while self._prefilling and self._prefilling[0].computed == self._prefilling[0].tokens:
+            prefilled.append(self._prefilling.pop(0))
+            self._start_decoding(prefilled[-1])
+        done = []
+        while self._next_last_step() <= self.decode_steps:
+            done.append(heappop(self._last_steps)[2])
+            self._remove(done[-1])
+        return prefilled, done
+
+    def finish_step(self) -> list[Job]:
+        """`finish` for a single step. Gives every job that has one more token."""
+        decoded = [job for job in self.running if job.joined is not None] if self.steps and self.steps.decodes else []
+        return decoded + self.finish()[0]
+
+    def _steps_alike(self) -> int:
+        """Decode steps until a job ends, the KV cache is full, or a waiting job may be taken."""
+        count = self._next_last_step() - self.decode_steps
+        if self._decodes > 1:
+            count = min(count, (self.capacity - self.tokens_in_use) // self._decodes)
+        if self.waiting and self.waiting[0].first_step > self._finished_steps:
+            count = min(count, self.waiting[0].first_step - self._finished_steps)
+        since_idle = self.decode_steps - self._idle_at_decode_step
+        if self.spec.prefill_first and self.waiting and since_idle < _RESERVE_FALL_STEPS:
+            count = min(count, _RESERVE_STAIR_STEPS - since_idle % _RESERVE_STAIR_STEPS)
+        return count
+
+    def _next_last_step(self) -> int:
+        heap = self._last_steps
+        while heap:
+            last_step, _, job = heap[0]
+            if job.joined is not None and job.joined + job.output_tokens - job.generated == last_step:
+                return last_step
+            heappop(heap)  # it was preempted or aborted
+        return LARGEST
+
+    def _admit(self) -> bool:
+        """Start the first waiting job, with its cached prefix, if there is a place and room for its whole prompt."""
+        if not self.waiting or len(self.running) == self.spec.batch_size:
+            return False
+        job, cache = self.waiting[0], self.cache
+        if self.running and job.first_step > self._finished_steps:
+            return False
+        if not self.running:
+            self._idle_at_decode_step = self.decode_steps
+        cache.evict(self.capacity - self.tokens_in_use)  # for the tokens that were made since the last time
+        shareable = self._shareable(job, job.tokens)
+        found, held_already = cache.find(job.prefix, shareable)
+        needed = self._room(job) - held_already + self._reserve(job)
+        if self.running and self.tokens_in_use + needed > self.capacity:
+            return False
+        job.computed = self._whole_blocks(min(found, job.tokens - 1))  # the last token is always computed
+        if not job.generated:
+            if job.known_hit is not None:
+                job.computed = min(job.known_hit, job.tokens - 1)
+            job.cached_tokens = job.computed
             self.prompt_tokens += job.prompt_tokens
             self.cached_tokens += job.cached_tokens
-            budget -= self._prefill(job, budget)
-        seconds = (1 + (len(self.running) - 1) / _BATCH_THAT_DOUBLES_A_STEP) / hardware.decode_speed
-        seconds += (hardware.prefill_chunk - budget) / hardware.prefill_speed
-        decoded = [job for job in self.running if job.prefilled == job.prompt_tokens]
-        self.generated_tokens += len(decoded)
-        for job in decoded:
-            job.generated += 1
-            if job.generated == job.output_tokens:
-                self.running.remove(job)
-                self.cache.release(job)
-        return round(seconds * SECOND), decoded
+        # No other job is admitted until this prompt's last chunk is planned, so all of it can be shared at once.
+        job.held = cache.hold(cache.root, job.prefix, shareable)
+        self._unshared += self._room(job) - shareable
+        self._tokens_to_come += job.output_tokens - job.generated
+        self.running[self.waiting.popleft()] = None
+        self._prefilling.append(job)
+        return True
 
-    def _prefill(self, job: Job, budget: int) -> int:
-        tokens = min(job.prompt_tokens - job.prefilled, budget)
-        job.prefilled += tokens
-        self.cache.share(job)
-        return tokens
+    def _reserve(self, job: Job) -> float:
+        """Room that must be left free beside the job's prompt."""
+        if not self.spec.prefill_first:
+            return self._decodes  # for this step's tokens
+        since_idle = self.decode_steps - self._idle_at_decode_step
+        fallen = min((since_idle - since_idle % _RESERVE_STAIR_STEPS) / _RESERVE_FALL_STEPS, 1)
+        share = _RESERVE_AT_FIRST - (_RESERVE_AT_FIRST - _RESERVE_AT_LEAST) * fallen
+        return min(job.output_tokens - job.generated, _RESERVE_MOST_TOKENS) + share * self._tokens_to_come
+
+    def _start_decoding(self, job: Job) -> None:
+        job.generated += 1
+        job.joined = self.decode_steps
+        self._count_output(1)
+        self._decodes += 1
+        self._context += job.tokens
+        heappush(self._last_steps, (job.joined + job.output_tokens - job.generated, next(self._order), job))
+
+    def _count_output(self, tokens: int) -> None:
+        self.generated_tokens += tokens
+        self._unshared += tokens
+        self._tokens_to_come -= tokens
+
+    def _preempt(self, job: Job) -> None:
+        """It will compute its prompt and its reply so far again, less what the cache then still has."""
+        self.preemptions += 1
+        self._remove(job)
+        if self.spec.prefill_first:
+            self.waiting.append(job)
+        else:
+            self.waiting.appendleft(job)
+
+    def _remove(self, job: Job) -> None:
+        assert job.held
+        self.cache.evict(self.capacity - self.tokens_in_use)  # while the job's room still counts
+        if job.joined is None:
+            self._prefilling.remove(job)
+        else:
+            if self.left is not None:
+                self.left.append((job, job.joined, self.decode_steps))
+            job.generated += self.decode_steps - job.joined
+            job.joined = None
+            job.computed = job.tokens
+            self._decodes -= 1
+            self._context -= job.tokens
+        del self.running[job]
+        self._unshared -= self._room(job) - job.held.end
+        self._tokens_to_come -= job.output_tokens - job.generated
+        computed = self._shareable(job, job.computed)
+        self.cache.release(self.cache.hold(job.held, job.prefix, computed), computed)
+        job.held = None
+
+    def _room(self, job: Job) -> int:
+        return job.tokens + self.spec.block_tokens // 2  # its last block is half empty, on average
+
+    def _shareable(self, job: Job, tokens: int) -> int:
+        return self._whole_blocks(min(tokens, job.prefix.tokens)) if self.spec.prefix_cache else 0
+
+    def _whole_blocks(self, tokens: int) -> int:
+        return tokens - tokens % self.spec.block_tokens

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from tracekit.common.jsonio import dumps
 from tracekit.content.filler import seeded_words
-from tracekit.sim.engine import BLOCK_TOKENS, Job
+from tracekit.content.prefix import Prefix
+from tracekit.sim.engine import Job
+from tracekit.sim.spec import BLOCK_TOKENS
 from tracekit.wire.apis.base import Api, text_of
 
 NATURAL_TOKENS = range(16, 241)
@@ -72,7 +74,8 @@ def generate(prompt: bytes, *, limit: int | None, ignore_eos: bool, salt: str, c
     edges = np.concatenate([starts, _token_starts(reply, context_tokens) + len(prompt), [len(sequence)]])
     key = hash(salt)
     blocks = [key := hash((key, sequence[start:end])) for start, end in pairwise(edges[::BLOCK_TOKENS].tolist())]
-    return Generation(Job(len(starts), length, blocks), words, at_limit=length == limit)
+    prefix = Prefix(blocks, range(BLOCK_TOKENS, BLOCK_TOKENS * len(blocks) + 1, BLOCK_TOKENS))
+    return Generation(Job(len(starts), length, prefix), words, at_limit=length == limit)
 
 
 def _token_starts(text: bytes, context_tokens: int) -> NDArray[np.intp]:

@@ -15,9 +15,11 @@ from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS, SECOND
 from tracekit.sim.answers import ANSWERS, MODEL, Answer, error_body
-from tracekit.sim.engine import Engine, Hardware, Job
+from tracekit.sim.engine import Engine, Job
 from tracekit.sim.faults import REFUSALS
 from tracekit.sim.model import ASSISTANT, END_OF_MESSAGE, RefusedError, plain
+from tracekit.sim.spec import EngineSpec
+from tracekit.sim.starvation import Starvation
 from tracekit.wire.apis import APIS
 from tracekit.wire.apis.base import Api
 
@@ -28,8 +30,9 @@ _GARBAGE = b"<html>\xff\xfe\x00\x1b[31m Bad gateway</html>"
 
 
 class Server:
-    def __init__(self, hardware: Hardware, faults: Iterator[str | None]) -> None:
-        self._engine, self._faults = Engine(hardware), faults
+    def __init__(self, spec: EngineSpec, faults: Iterator[str | None]) -> None:
+        self._engine, self._faults = Engine(spec), faults
+        self._starvation = Starvation()
         self._has_work = asyncio.Event()
         self._tokens: dict[Job, asyncio.Queue[None]] = {}
         self._stored: OrderedDict[str, bytes] = OrderedDict()
@@ -53,17 +56,18 @@ class Server:
             await runner.cleanup()
 
     async def _run_engine(self) -> None:
+        engine = self._engine
         while True:
             await self._has_work.wait()
-            step_end = time.monotonic_ns()
-            while self._engine.busy:
-                step_ns, decoded = self._engine.step()
-                now = time.monotonic_ns()
-                step_end = max(step_end, now - _CATCH_UP_NS) + step_ns
-                await asyncio.sleep(max(step_end - now, 0) / SECOND)
-                for job in decoded:
-                    if job in self._tokens:
-                        self._tokens[job].put_nowait(None)
+            step_end_ns = time.monotonic_ns()
+            while engine.busy:
+                step_ns, now_ns = engine.begin(most=1).duration_ns(1), time.monotonic_ns()
+                lost_ns = max(now_ns - _CATCH_UP_NS - step_end_ns, 0)
+                self._starvation.add(step_ns, lost_ns)
+                step_end_ns += lost_ns + step_ns
+                await asyncio.sleep(max(step_end_ns - now_ns, 0) / SECOND)
+                for job in engine.finish_step():
+                    self._tokens[job].put_nowait(None)
                 await asyncio.sleep(0)  # the tokens go out before the next step is planned
             self._has_work.clear()
 
@@ -95,7 +99,7 @@ class Server:
         if previous and str(previous) not in self._stored:
             raise RefusedError("The response that previous_response_id names was not found.")
         history = self._stored.get(str(previous), b"")
-        return ANSWERS[api.name](api, body, history, self._engine.hardware.longest_sequence)
+        return ANSWERS[api.name](api, body, history, self._engine.spec.longest_sequence)
 
     async def _answer(self, request: web.Request, answer: Answer, fault: str | None) -> web.StreamResponse:
         """A fault strikes halfway through the reply, or in its place."""
@@ -123,6 +127,8 @@ class Server:
         return response
 
     async def _generate(self, answer: Answer, words: list[str], stream: web.StreamResponse | None) -> None:
+        if delay_ns := self._engine.spec.delay_ns(answer.job.prompt_tokens):
+            await asyncio.sleep(delay_ns / SECOND)
         tokens = self._tokens[answer.job] = asyncio.Queue()
         self._engine.add(answer.job)
         self._has_work.set()
@@ -148,24 +154,30 @@ class Server:
 
     async def _models(self, _: web.Request) -> web.Response:
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "tracekit"}
-        return _json({"object": "list", "data": [{**model, "max_model_len": self._engine.hardware.longest_sequence}]})
+        return _json({"object": "list", "data": [{**model, "max_model_len": self._engine.spec.longest_sequence}]})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        engine = self._engine
+        engine, spec = self._engine, self._engine.spec
         values = {
             "vllm:num_requests_waiting": len(engine.waiting),
             "vllm:num_requests_running": len(engine.running),
-            "vllm:kv_cache_usage_perc": engine.cache.in_use / engine.cache.capacity,
+            "vllm:kv_cache_usage_perc": min(engine.tokens_in_use / engine.capacity, 1),
+            "vllm:num_preemptions_total": engine.preemptions,
             "vllm:prefix_cache_queries_total": engine.prompt_tokens,
             "vllm:prefix_cache_hits_total": engine.cached_tokens,
             "vllm:prompt_tokens_total": engine.prompt_tokens,
             "vllm:generation_tokens_total": engine.generated_tokens,
             "vllm:request_success_total": self._outcomes["ok"],
             "tracekit:requests_received_total": self._received,
+            "tracekit:step_seconds_total": self._starvation.step_ns / SECOND,
+            "tracekit:starved_seconds_total": self._starvation.lost_ns / SECOND,
         }
         lines: list[str] = []
         for name, value in values.items():
             lines += f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}", f"{name} {value}"
+        if spec.cache_tokens:
+            sizes = f'block_size="{spec.block_tokens}",num_gpu_blocks="{spec.cache_tokens // spec.block_tokens}"'
+            lines += "# TYPE vllm:cache_config_info gauge", f"vllm:cache_config_info{{{sizes}}} 1"
         lines.append("# TYPE tracekit:requests_ended_total counter")
         lines += (
             f'tracekit:requests_ended_total{{outcome="{name}"}} {ended}' for name, ended in self._outcomes.items()
