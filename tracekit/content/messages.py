@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tracekit.common.jsonio import dumps, loads
+from tracekit.wire import conversation
+from tracekit.wire.conversation import Media, Message, Other, Text, Tool, ToolCall, ToolOffer, ToolResult
 from tracekit.wire.reply import CHARS_PER_TOKEN, string
 
 MEDIA_TOKENS = 800  # an image's or a file's cost has little to do with its bytes
@@ -15,7 +17,7 @@ CountTokens = Callable[[str], float]
 
 ROLES = ["system", "user", "assistant", "tool"]
 _ALIASES = {"developer": "system", "instructions": "system", "function": "tool"}
-_MEDIA = re.compile("image|audio|video|file$|document|screenshot")
+_MEDIA = re.compile(r"image|audio|video|file\b|document|screenshot")
 _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
 _DEEPEST = 32
 
@@ -55,6 +57,39 @@ def utf8(text: str) -> bytes:
 
 def tokens_by_length(text: str) -> float:
     return (len(text) if text.isascii() else len(utf8(text))) / CHARS_PER_TOKEN
+
+
+def shown(message: Message) -> list[Part]:
+    """Text, tool calls and media in order. Reasoning is left out, since apps and templates often drop it."""
+    return list(_shown(message.parts))
+
+
+def _shown(parts: list[conversation.Part]) -> Iterator[Part]:
+    for part in parts:
+        match part:
+            case Text(text):
+                yield Part("text", text)
+            case ToolCall(call_id, name, arguments):
+                yield _call({"name": name, "arguments": arguments}, call_id)
+            case ToolResult(_, result):
+                yield from _shown(result)
+            case Media(_, url):
+                yield Part("media", url)
+            case ToolOffer(tools):
+                yield Part("text", tools_text(tools))
+            case Other(what, value):
+                yield Part("media" if _MEDIA.search(what) else "text", dumps(_canonical(value)).decode())
+
+
+def tools_text(tools: list[Tool | Other]) -> str:
+    """Tools, as `Api.read_tools` gives them, in about the words that a template shows them in."""
+    listed = [
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        if isinstance(tool, Tool)
+        else tool.value
+        for tool in tools
+    ]
+    return dumps([tool for tool in listed if tool is not None]).decode()
 
 
 def parts_of(content: Any, depth: int = 0) -> Iterator[Part]:
@@ -110,7 +145,14 @@ def visible_text(role: str, parts: list[Part]) -> str:
 
 
 def fingerprint_of(role: str, message: Any, count: CountTokens) -> Fingerprint:
-    role, parts = plain_role(role), list(parts_of(message))
+    return _fingerprint(plain_role(role), list(parts_of(message)), count)
+
+
+def fingerprint(message: Message, count: CountTokens) -> Fingerprint:
+    return _fingerprint(message.role, shown(message), count)
+
+
+def _fingerprint(role: str, parts: list[Part], count: CountTokens) -> Fingerprint:
     text = "".join(visible_text(role, parts).split())
     said = [text, *(part.text for part in parts if part.kind != "text")]
     return Fingerprint(

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
 from tracekit.common.errors import InputError, require_utf8
-from tracekit.wire.apis import api_at
-from tracekit.wire.apis.base import Api
+from tracekit.wire.apis import route_at
 
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
@@ -63,14 +62,14 @@ def parse_url(text: str, option: str = "--url") -> Url:
     if not re.fullmatch(r"[\w.:%-]+", host) or parts.scheme not in ("http", "https"):
         raise InputError(f"{option} is not an http or https URL. Write it like localhost:8000 or https://host/v1.")
     path = quote(parts.path.rstrip("/"), _URL_SAFE, errors="replace")
-    api = api_at(path)
+    api, route = route_at(path) or (None, "")
     query, userinfo = quote(parts.query, _URL_SAFE, errors="replace"), unquote(parts.netloc.rpartition("@")[0])
-    return Url(parts.scheme, host, port, _base(path, api), query, userinfo, api.name if api else None)
+    return Url(parts.scheme, host, port, _base(path, route), query, userinfo, api.name if api else None)
 
 
-def _base(path: str, api: Api | None) -> str:
-    if api and api.path.startswith("/v1/"):
-        return path.removesuffix(api.path.removeprefix("/v1"))
-    path = path.removesuffix(api.path) if api else path
+def _base(path: str, route: str) -> str:
+    if route.startswith("/v1/"):
+        return path.removesuffix(route.removeprefix("/v1"))
+    path = path.removesuffix(route)
     versioned = re.search(r"/v\d+[a-z\d]*(/openai)?$|/deployments/[^/]+$", path)
     return path if versioned else f"{path}/v1"

@@ -1,10 +1,11 @@
 """SGLang's native /generate, where each frame repeats all the text so far unless the server is told otherwise."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tracekit.common.jsonio import Json, dumps
 from tracekit.wire.apis.completions import PromptApi
-from tracekit.wire.reply import NOTHING, Chunk, Output, Reply, count, string
+from tracekit.wire.reply import NOTHING, Chunk, Output, Reply
+from tracekit.wire.values import count, string
 
 
 class GenerateReply(Reply):
@@ -23,7 +24,10 @@ class GenerateReply(Reply):
         meta, text, ids = frame.get("meta_info") or {}, string(frame.get("text")), frame.get("output_ids")
         tokens_before, tokens = self.output_tokens or 0, count(meta.get("completion_tokens"))
         self.response_id = self.response_id or string(meta.get("id")) or None
-        self.set_usage(meta.get("prompt_tokens"), tokens, meta.get("cached_tokens"))
+        if self.input_tokens and not meta.get("finish_reason"):
+            self.take_running_count(tokens)
+        else:
+            self.take_usage(meta)
         if reason := meta.get("finish_reason"):
             self.finish_reason = str(reason.get("type") if isinstance(reason, dict) else reason)
         # The ids tell the two styles apart even where one token repeats; the text is the next best sign.
@@ -49,6 +53,23 @@ class Generate(PromptApi):
     reply = GenerateReply
     messages_field = "text"
     length_fields = ("max_new_tokens",)
+    least_length_field = "min_new_tokens"
+    sampling_names: ClassVar = {
+        name: name
+        for name in ("temperature", "top_p", "top_k", "min_p", "stop", "n", "frequency_penalty", "presence_penalty")
+    }
+
+    def is_call(self, body: Json) -> bool:
+        return self.unsplit_prompt(body) is not None
+
+    def likeness(self, body: Json) -> int:
+        return int("sampling_params" in body and self.is_call(body))
+
+    def unsplit_prompt(self, options: Json) -> Any:
+        return options.get("text", options.get("input_ids"))
+
+    def set_model(self, options: Json, name: str) -> None:
+        """The server has only one."""
 
     def options_with_length(self, options: Json) -> Json:
         if not isinstance(options.get("sampling_params"), dict):
