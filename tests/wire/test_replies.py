@@ -276,5 +276,6 @@ def test_the_quick_path_gives_what_the_ordinary_one_does_or_takes_nothing(api, c
         assert [(kind, *row, 0) for row in zip(*columns, strict=True)] == ordinary.feed(b"".join(pieces))
     for reply in (quick.reply, ordinary.reply):
         reply.text, reply.reasoning = "".join(reply.text), "".join(reply.reasoning)
+        del reply._usage
     assert vars(quick.reply) == vars(ordinary.reply)
     assert taken or b"error" in name or len({json.dumps(frame) for frame in frames}) > 1

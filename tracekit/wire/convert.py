@@ -10,7 +10,19 @@ from typing import Any
 
 from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.wire.apis.base import Api, Encoded, text_of, with_text
-from tracekit.wire.conversation import Media, Message, Other, Part, Reasoning, Role, Text, Tool, ToolCall, ToolOffer, ToolResult
+from tracekit.wire.conversation import (
+    Media,
+    Message,
+    Other,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    Tool,
+    ToolCall,
+    ToolOffer,
+    ToolResult,
+)
 from tracekit.wire.profiles import PROFILES, Profile
 
 # These ask nothing of the model, so leaving them out is no loss.
@@ -62,7 +74,9 @@ class Conversion:
             return Converted(so_far.before, Message(side, last.parts + parts), offered)
         return Converted(so_far if last else None, Message(side, parts), offered)
 
-    def request(self, so_far: Converted | None, tools: bytes | None, options: Json) -> tuple[list[Encoded], bytes | None, Json]:
+    def request(
+        self, so_far: Converted | None, tools: bytes | None, options: Json
+    ) -> tuple[list[Encoded], bytes | None, Json]:
         """The arguments for the target's `join`. Each turn is written once, however many requests hold it."""
         if self.source.unsplit_prompt(options) is not None:
             raise CannotCarryError("a prompt of token ids, or a list of prompts")
@@ -136,7 +150,11 @@ class Conversion:
         length = source.own_length(left)
         source.remove_length(left)
         settings = source.read_settings(left)
-        settings.sampling = {name: value for name, value in settings.sampling.items() if name in target.sampling_names or name not in _BOOKKEEPING}
+        settings.sampling = {
+            name: value
+            for name, value in settings.sampling.items()
+            if name in target.sampling_names or name not in _BOOKKEEPING
+        }
         if settings.required_tool and settings.required_tool not in tool_names:
             settings.required_tool = None
             self.lost.add("the field tool_choice")
@@ -159,8 +177,6 @@ _SAMPLING = ("temperature", "top_p")
 _NO_EFFECT_ON_LOAD = ("model", "stream_options", "user", "metadata", "store", "previous_response_id", "sampling_params")
 _PLAIN_MESSAGE_KEYS = ("role", "content", "type", "id", "status")
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system", "instructions": "system"}
-
-
 
 
 def carry_options(options: Json, tools: object, source: Api, target: Api) -> Json:

@@ -25,18 +25,21 @@ _URL = re.compile(r"([a-z][a-z0-9+]*://)([^/?#\s]*@)?([^?#\s]*)(?:\?([^#\s]*))?(
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
 
 # Strings under these names are text, whatever they look like.
-_TEXT_FIELDS = frozenset(
-    "content text input output prompt instructions system description arguments thinking reasoning reasoning_content"
-    " refusal query documents texts stop data".split()
+_TEXT_FIELDS = (
+    *("content", "text", "input", "output", "prompt", "instructions", "system", "description", "arguments"),
+    *("thinking", "reasoning", "reasoning_content", "refusal", "query", "documents", "texts", "stop", "data"),
 )
 # In an object that has a name, such as a tool or a call, these hold its schema or what the model wrote.
-_WRITTEN_FIELDS = frozenset(["parameters", "input_schema", "output_schema", "input", "arguments", "args", "input_examples"])
+_WRITTEN_FIELDS = frozenset(
+    ["parameters", "input_schema", "output_schema", "input", "arguments", "args", "input_examples"]
+)
 _SCHEMA_FIELDS = frozenset(["schema", "json_schema", "guided_json", "structured_outputs", "logprobs", "top_logprobs"])
 _DEEPEST = 64
 
 MAY_HOLD_CREDENTIALS = (
-    r'(?i)(secrets?|passw(or)?d|passphrase|credentials?|auth|ation|cookies?|bearer|jwt|headers|string|config'
-    r'|keys?|key.?id|token)"\s*:|"aws|:\s*"(bearer |basic |sk-|ghp_|github_pat_|xox|hf_|aiza|[a-z0-9+]+:\\?/\\?/[^"\s]*[@?])'
+    r"(?i)(secrets?|passw(or)?d|passphrase|credentials?|auth|ation|cookies?|bearer|jwt|headers|string|config"
+    r'|keys?|key.?id|token)"\s*:|"aws|"(bearer |basic |sk-|ghp_|github_pat_|xox|hf_|aiza)'
+    r'|"[a-z0-9+]+:\\?/\\?/[^"\s]*[@?]'
 )
 """JSON that does not match this holds none. It lets polars pass over nearly all of a trace."""
 

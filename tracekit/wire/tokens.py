@@ -93,12 +93,14 @@ def settled(
 
     if input is not None and (cache_apart or (cached or 0) > input):
         input += cache
-    if reasoning_apart or (output is not None and thought > output):
+    if reasoning_apart or (output is not None and thought > output and surplus != 0):
         output = (output or 0) + thought
     if total and input and total > input + (output or 0):
         if output is not None:  # Gemini's chat route counts its thinking only in the total
             reasoning = thought + total - input - output
         output = total - input
+    if reasoning and output:
+        reasoning = min(reasoning, output)
     return TokenCounts(input or None, None if has_output and not output else output, cached, reasoning)
 
 

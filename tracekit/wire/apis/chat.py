@@ -6,7 +6,23 @@ from tracekit.common.jsonio import Json, dumps
 from tracekit.wire import plain
 from tracekit.wire.apis import parts
 from tracekit.wire.apis.base import Api, Lose
-from tracekit.wire.conversation import Media, Message, Other, OutputFormat, Part, Reasoning, Settings, Text, Tool, ToolCall, ToolResult, arguments_of, free_text_call, free_text_tool, lines_of
+from tracekit.wire.conversation import (
+    Media,
+    Message,
+    Other,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Settings,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+    arguments_of,
+    free_text_call,
+    free_text_tool,
+    lines_of,
+)
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import NOTHING, Output, Reply, StreamedCall
 from tracekit.wire.values import count, flag, mapping, mappings, present, string
@@ -268,7 +284,9 @@ def write_function(tool: Tool) -> Json:
 def read_format(asked: Json) -> OutputFormat | None:
     if asked.get("type") in (None, "text"):
         return None
-    return OutputFormat(mapping(asked.get("schema")) or None, string(asked.get("name")) or "reply", flag(asked.get("strict")))
+    return OutputFormat(
+        mapping(asked.get("schema")) or None, string(asked.get("name")) or "reply", flag(asked.get("strict"))
+    )
 
 
 def _read_part(part: Json) -> list[Part]:

@@ -8,7 +8,20 @@ from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.wire import plain
 from tracekit.wire.apis import parts
 from tracekit.wire.apis.base import Encoded, Lose, SystemFieldApi
-from tracekit.wire.conversation import Media, Message, Other, OutputFormat, Part, Reasoning, Settings, Text, Tool, ToolCall, ToolResult, arguments_of
+from tracekit.wire.conversation import (
+    Media,
+    Message,
+    Other,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Settings,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+    arguments_of,
+)
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import DONE, NOTHING, Output, Reply, StreamedCall
 from tracekit.wire.values import flag, mapping, mappings, present, string
@@ -198,9 +211,13 @@ class Messages(SystemFieldApi):
         options = super().write_settings(settings, lose)
         if isinstance(options.get("stop_sequences"), str):
             options["stop_sequences"] = [options["stop_sequences"]]
-        kind = "tool" if settings.required_tool else "any" if settings.tool_choice == "required" else settings.tool_choice
+        kind = (
+            "tool" if settings.required_tool else "any" if settings.tool_choice == "required" else settings.tool_choice
+        )
         if settings.parallel_tool_calls is False and kind != "none":
-            options["tool_choice"] = present(type=kind or "auto", name=settings.required_tool, disable_parallel_tool_use=True)
+            options["tool_choice"] = present(
+                type=kind or "auto", name=settings.required_tool, disable_parallel_tool_use=True
+            )
         elif kind:
             options["tool_choice"] = present(type=kind, name=settings.required_tool)
         config: Json = {}
@@ -265,9 +282,13 @@ def _read_block(block: Json) -> list[Part]:
     source = mapping(block.get("source"))
     match block.get("type"):
         case "tool_use":
-            return [ToolCall(string(block.get("id")), string(block.get("name")), dumps(block.get("input") or {}).decode())]
+            return [
+                ToolCall(string(block.get("id")), string(block.get("name")), dumps(block.get("input") or {}).decode())
+            ]
         case "tool_result":
-            return [ToolResult(string(block.get("tool_use_id")), parts.read_content(block.get("content"), _read_result))]
+            return [
+                ToolResult(string(block.get("tool_use_id")), parts.read_content(block.get("content"), _read_result))
+            ]
         case "thinking" | "redacted_thinking":
             return [Reasoning(string(block.get("thinking")), bool(block.get("signature") or block.get("data")))]
         case "document" if source.get("type") == "text":

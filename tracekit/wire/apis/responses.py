@@ -8,12 +8,30 @@ from tracekit.wire import plain
 from tracekit.wire.apis import parts
 from tracekit.wire.apis.base import Encoded, Lose, Parts, SystemFieldApi
 from tracekit.wire.apis.chat import read_format, write_function
-from tracekit.wire.conversation import Media, Message, Other, OutputFormat, Part, Reasoning, Settings, Text, Tool, ToolCall, ToolOffer, ToolResult, arguments_of, free_text_call, free_text_tool, lines_of
+from tracekit.wire.conversation import (
+    Media,
+    Message,
+    Other,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Settings,
+    Text,
+    Tool,
+    ToolCall,
+    ToolOffer,
+    ToolResult,
+    arguments_of,
+    free_text_call,
+    free_text_tool,
+    lines_of,
+)
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import DONE, NOTHING, Output, Reply, StreamedCall
 from tracekit.wire.values import flag, mapping, mappings, present, string
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_AGENT_MESSAGE = "agent_message"  # what one of Codex's agents says to another
 _TOOLS_THAT_DO_NOT_ACT = (
     *("function", "custom", "namespace", "tool_search", "clock"),
     *("local_shell", "apply_patch", "computer", "computer_use_preview"),  # the app runs these
@@ -96,7 +114,9 @@ class ResponsesReply(Reply):
         self.error = response.get("error") or self.error
         self._status = string(response.get("status"))
         if not self.is_queued:
-            self.finish_reason = string(mapping(response.get("incomplete_details")).get("reason")) or self._status or None
+            self.finish_reason = (
+                string(mapping(response.get("incomplete_details")).get("reason")) or self._status or None
+            )
         self._items = mappings(response.get("output")) or self._items
         self.signed = [item for item in self._items if item.get("encrypted_content")]
         self.take_usage(response.get("usage"))
@@ -107,7 +127,11 @@ class ResponsesReply(Reply):
 
     def messages(self) -> list[Any]:
         items = list(self._items)
-        if self.text and not any(item.get("role") or item.get("type") == "message" for item in items) and any(self.text):
+        if (
+            self.text
+            and not any(item.get("role") or item.get("type") == "message" for item in items)
+            and any(self.text)
+        ):
             items.append({"role": "assistant", "content": "".join(self.text)})
         return items or [{"role": "assistant", "content": ""}]
 
@@ -122,7 +146,8 @@ class Responses(SystemFieldApi):
     system_field = system_role = "instructions"
     stores_replies = True
     sampling_names: ClassVar = {
-        name: name for name in ("temperature", "top_p", "prompt_cache_key", "cache_salt", "priority", "chat_template_kwargs")
+        name: name
+        for name in ("temperature", "top_p", "prompt_cache_key", "cache_salt", "priority", "chat_template_kwargs")
     }
 
     def is_call(self, body: Json) -> bool:
@@ -142,6 +167,8 @@ class Responses(SystemFieldApi):
     def role(self, message: Any) -> str:
         if not isinstance(message, dict) or "role" in message:
             return super().role(message)
+        if message.get("type") == _AGENT_MESSAGE:
+            return "user"
         return "tool" if string(message.get("type")).endswith("_output") else "assistant"
 
     def message(self, role: str, text: str) -> Any:
@@ -155,14 +182,14 @@ class Responses(SystemFieldApi):
         kind, call_id = string(message.get("type")), string(message.get("call_id"))
         if kind == "additional_tools":
             return [ToolOffer(self.read_tools(message.get("tools")))]
-        if kind in ("", "message") or ("role" in message and "content" in message):
+        if kind in ("", "message", _AGENT_MESSAGE) or ("role" in message and "content" in message):
             return parts.read_content(message.get("content"), _read_part)
         if kind == "reasoning":
             return [Reasoning(_reasoning_of(message), bool(message.get("encrypted_content")))]
         if kind == "custom_tool_call":
             return [free_text_call(call_id, _name_of(message), string(message.get("input")))]
         if kind.endswith("_call") and (call_id or kind == "function_call"):  # the app's own tools, such as local_shell
-            given = next(filter(None, map(message.get, ("arguments", "action", "operation"))), {})
+            given = message.get("arguments") or message.get("action") or message.get("operation") or {}
             arguments = given if isinstance(given, str) else dumps(given).decode()
             return [ToolCall(call_id, _name_of(message) or kind.removesuffix("_call"), arguments)]
         if kind.endswith("_output"):
@@ -183,7 +210,13 @@ class Responses(SystemFieldApi):
                 arguments = dumps(arguments_of(part)).decode()
                 items.append({"type": "function_call", "call_id": part.id, "name": part.name, "arguments": arguments})
             elif isinstance(part, ToolResult):
-                items.append({"type": "function_call_output", "call_id": part.call_id, "output": _write_content(part.parts, lose)})
+                items.append(
+                    {
+                        "type": "function_call_output",
+                        "call_id": part.call_id,
+                        "output": _write_content(part.parts, lose),
+                    }
+                )
         if message.role == "user" and ((said := _write_content(message.parts, lose)) or not items):
             items.append({"role": "user", "content": said})
         return items
@@ -239,7 +272,7 @@ class Responses(SystemFieldApi):
             return None if marked is item.get("tools") else item | {"tools": marked}
         if item.get("type") in ("function_call_output", "custom_tool_call_output"):
             return item | {"output": parts.marked_content(item.get("output"), words, "input_text")}
-        if item.get("type", "message") != "message":
+        if item.get("type", "message") not in ("message", _AGENT_MESSAGE):
             return None
         return parts.marked(message, words, "output_text" if item.get("role") == "assistant" else "input_text")
 
@@ -267,14 +300,18 @@ class Responses(SystemFieldApi):
     def with_signed(self, message: Any, live: Sequence[Json] = ()) -> Any:
         if mapping(message).get("type") != "reasoning":
             return message
-        return {name: value for name, value in message.items() if name != "encrypted_content"} if _reasoning_of(message) else None
+        return (
+            {name: value for name, value in message.items() if name != "encrypted_content"}
+            if _reasoning_of(message)
+            else None
+        )
 
     def offers_tools(self, message: Any) -> bool:
         return mapping(message).get("type") == "additional_tools"
 
     def is_hosted(self, tool: Json) -> bool:
         if tool.get("type") == "shell":
-            return mapping(tool.get("environment")).get("type", "local") != "local"
+            return string(mapping(tool.get("environment")).get("type")) not in ("", "local")
         return tool.get("type", "function") not in _TOOLS_THAT_DO_NOT_ACT
 
     def without_hosted(self, message: Any) -> tuple[Any, list[Json]]:
