@@ -19,6 +19,13 @@ _START_S = 1000  # the first start also installs the engine
 @contextmanager
 def engine(name, *flags, port=None, env=None):
     """Yields the URL of `vllm` or `sglang`. The flags are the rig's, such as --step-log, or the engine's own."""
+    with engine_process(name, *flags, port=port, env=env) as (url, _):
+        yield url
+
+
+@contextmanager
+def engine_process(name, *flags, port=None, env=None):
+    """As `engine`, but yields the URL and the id of its process group."""
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     command = [RIG / f"{name}-server", str(port), CACHED_TOKENS_FLAGS[name], *map(str, flags)]
@@ -33,7 +40,7 @@ def engine(name, *flags, port=None, env=None):
                     log.seek(0)
                     raise RuntimeError(f"{name} did not start:\n{log.read()[-3000:]}")
                 time.sleep(0.5)
-            yield url
+            yield url, server.pid
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)  # an engine is several processes
