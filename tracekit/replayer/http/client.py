@@ -6,9 +6,9 @@ from tracekit.replayer.http.exchange import HUNG_UP, Exchange
 from tracekit.replayer.http.poller import Poller
 from tracekit.replayer.http.pool import Pool
 from tracekit.replayer.plan import Deadlines, Endpoint
-from tracekit.replayer.worker.log import Columns
 from tracekit.replayer.worker.requests import Request
 from tracekit.replayer.worker.schedule import NEVER
+from tracekit.run.timing import Columns
 
 _SWEEP_GAP_NS = 5 * MS
 _WATCH_NS = 4 * MS  # the longest sleep with streams open, so that a process that was held up finds out

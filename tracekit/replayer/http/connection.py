@@ -14,12 +14,13 @@ import httptools
 
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS, SECOND, US
-from tracekit.replayer.http.exchange import HUNG_UP, Exchange, Fault
+from tracekit.replayer.http.exchange import HUNG_UP, Exchange
 from tracekit.replayer.http.poller import READ, WRITE, Lane, Poller
 from tracekit.replayer.http.response import ResponseParser
 from tracekit.replayer.http.transport import Transport, fault_of
 from tracekit.replayer.plan import Endpoint
 from tracekit.replayer.worker.schedule import NEVER
+from tracekit.run.timing import Fault
 from tracekit.wire.body import BodyReader
 from tracekit.wire.reply import Reply
 from tracekit.wire.sse import EventTooLargeError

@@ -9,10 +9,10 @@ from tracekit.replayer.http.client import Client
 from tracekit.replayer.http.clock import Clock
 from tracekit.replayer.http.exchange import Exchange
 from tracekit.replayer.plan import Deadlines, Endpoint, RequestSettings, Row
-from tracekit.replayer.worker.log import Columns
 from tracekit.replayer.worker.requests import Request, RequestBuilder, http_head
 from tracekit.replayer.worker.schedule import Family, Task
 from tracekit.run.schema import CHUNKS
+from tracekit.run.timing import Columns
 from tracekit.wire.apis import APIS
 
 _AT_ONCE = 4

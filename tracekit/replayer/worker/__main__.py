@@ -14,13 +14,14 @@ from tracekit.replayer.channel import Channel, Done, Ready
 from tracekit.replayer.http.client import Client
 from tracekit.replayer.http.clock import Clock
 from tracekit.replayer.http.transport import LINUX, SO_TIMESTAMPNS, tls_context
-from tracekit.replayer.worker.log import Log, append_row
+from tracekit.replayer.worker.log import Log
 from tracekit.replayer.worker.loop import Loop
 from tracekit.replayer.worker.mailbox import Mailbox
 from tracekit.replayer.worker.requests import RequestBuilder
 from tracekit.replayer.worker.schedule import Schedule
 from tracekit.replayer.worker.sender import HttpSender
 from tracekit.run.schema import CHUNKS
+from tracekit.run.timing import append_row
 
 _DESCRIPTORS = 1 << 16
 

@@ -1,6 +1,6 @@
 """Turns rows into Parquet parts in memory, in steps short enough to fit between two sends. No disk is touched."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from tracekit.common.secrets import error_without, without
 from tracekit.common.units import MS
 from tracekit.run.schema import TABLES
+from tracekit.run.timing import Columns, append_row
 
 _PART_NS = 1000 * MS
 _PART_GROUPS = 16  # closing a part takes time for each row group in it
@@ -18,11 +19,6 @@ _UNKNOWN_REQUEST = dict.fromkeys(TABLES["requests"].names)
 
 OnPart = Callable[[str, memoryview, list[int]], None]
 """Takes the table's name, the part, and the ids of the requests that it ends."""
-Columns = list[list[Any]]
-
-
-def append_row(columns: Columns, row: Iterable[Any]) -> None:
-    any(map(list.append, columns, row))  # a loop in C: `append` gives None, so it runs to the end
 
 
 class _Table:
