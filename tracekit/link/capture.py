@@ -2,18 +2,14 @@
 
 import hashlib
 import re
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 
 import msgspec
-import pyarrow as pa
 
 from tracekit.common.jsonio import Json, loads
-from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.link.call import Call
+from tracekit.link.replies import RecordedReply, decoded
 from tracekit.wire.apis import APIS
-from tracekit.wire.body import BodyReader
 from tracekit.wire.reply import string
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
@@ -36,27 +32,26 @@ class Capture(msgspec.Struct, gc=False):
     hung_up: bool = False
     connection: str = ""
     number: int = 0
+    upload_end_ns: int | None = None
+    reply_headers: dict[str, str] = {}
+    server: str = ""  # such as http://10.0.0.2:8000
+    unfinished: bool = False  # the recording ended first, and the call went on unseen
 
 
-def to_call(capture: Capture, session_header: str | None = None) -> Call | None:
+def to_call(capture: Capture, session_header: str | None = None, timed: RecordedReply | None = None) -> Call | None:
     """None for a request that only looks like an LLM call. Raises ValueError if its body cannot be read."""
     api, headers = APIS[capture.api], capture.headers
     try:
-        body = loads(b"".join(_decoded(capture.body, headers.get("content-encoding", ""))))
+        body = loads(b"".join(decoded(capture.body, headers.get("content-encoding", ""))))
     except ValueError:
         raise ValueError("its body is not JSON, or is too deep or too large") from None
     if not isinstance(body, dict) or all(body.get(name) is None for name in (api.messages_field, *_PROMPT_FIELDS)):
         return None
     body.pop("api_key", None)  # where some gateways take the provider's key
 
-    reader, times, first_ns = BodyReader(api, capture.http_status or 200), iter(capture.reply_ns), None
-    reply, is_timed = reader.reply, capture.reply_encoding.lower() not in ("br", "zstd")
-    with suppress(ValueError):  # what was read so far stands, as a failure
-        for data in _decoded(capture.reply, capture.reply_encoding):
-            reader.feed(data)
-            if first_ns is None and (at := next(times, None)) is not None and reply.output_chunks and is_timed:
-                first_ns = at
-        reader.close()
+    timed = timed or RecordedReply(capture)
+    reader, first_ns = timed.reader, timed.first_token_ns if capture.reply_ns else None
+    reply = reader.reply
     if capture.http_status and 300 <= capture.http_status < 500:
         status = "rejected"
     elif not reader.fault():
@@ -78,7 +73,7 @@ def to_call(capture: Capture, session_header: str | None = None) -> Call | None:
         body=body,
         reply=reply.messages() if has_reply else (),
         start_ns=capture.start_ns,
-        end_ns=capture.reply_ns[-1] if status == "ok" and capture.reply_ns else capture.end_ns,
+        end_ns=timed.end_ns if status == "ok" and capture.reply_ns else capture.end_ns,
         status=status,
         ttft_ns=None if first_ns is None else first_ns - capture.start_ns,
         input_tokens=reply.input_tokens,
@@ -103,24 +98,3 @@ def _session(headers: Mapping[str, str], body: Json, own_header: str | None) -> 
     named = (headers.get(name) for name in (*_SESSION_HEADERS, *vendors) if not _SECRET_NAME.search(name))
     in_body = (string(body.get(name)) for name in ("session_id", "conversation"))
     return next(filter(None, (*named, *in_body)), None)
-
-
-def _decoded(pieces: list[bytes], encoding: str) -> Iterator[bytes]:
-    """One piece for each piece, except for br and zstd."""
-    encoding, room = encoding.strip().lower(), MAX_BODY_BYTES
-    try:
-        if encoding in ("gzip", "x-gzip", "deflate"):
-            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            plain = (inflater.decompress(piece, room + 1) for piece in pieces)
-        elif encoding in ("br", "zstd"):
-            stream = pa.CompressedInputStream(pa.BufferReader(b"".join(pieces)), encoding.replace("br", "brotli"))
-            plain = (data for data in iter(lambda: stream.read(4096), b""))
-        else:
-            yield from pieces
-            return
-        for data in plain:
-            if (room := room - len(data)) < 0:
-                raise ValueError("too large")
-            yield data
-    except (zlib.error, OSError, pa.ArrowException):
-        raise ValueError("badly compressed") from None

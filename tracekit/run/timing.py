@@ -14,6 +14,7 @@ Fault = tuple[str, str]
 """An `error_kind` and a message."""
 
 CANCELLED_KINDS = ("interrupted", "hung_up")
+BROKEN_OFF_KINDS = ("cut_stream", "empty_reply", "bad_reply")  # faults for which the server gave no reason
 _OUTPUT = frozenset(OUTPUT_KINDS)
 
 

@@ -8,7 +8,7 @@ from tracekit.common.units import MS
 from tracekit.replayer.plan import Deadlines
 from tracekit.replayer.worker.requests import Request
 from tracekit.replayer.worker.schedule import NEVER
-from tracekit.run.timing import Columns, Fault, TimedReply
+from tracekit.run.timing import BROKEN_OFF_KINDS, Columns, Fault, TimedReply
 from tracekit.wire.reply import OUTPUT_KINDS, Chunk, Chunks
 
 HUNG_UP: Fault = ("hung_up", "hung up where the recorded caller did")
@@ -62,7 +62,7 @@ class Exchange(TimedReply):
         for chunk in self.body.close():
             self.take(chunk, at_ns, read_ns, False)
         said = self.body.fault()
-        server_gave_reason = said is not None and said[0] not in ("cut_stream", "empty_reply", "bad_reply")
+        server_gave_reason = said is not None and said[0] not in BROKEN_OFF_KINDS
         self.fault = broken if broken and not server_gave_reason and (by_client or not self.seq) else said
         if self.fault is None and self.upload_end_ns is None:
             self.fault = "early_reply", "the server answered before it had read the request"
