@@ -30,6 +30,9 @@ class Call(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path.partition("?")[0].endswith("/models") and self.server.models is not None:
             self.json({"data": self.server.models})
+        elif self.path in self.server.pages:
+            self.server.gets.append((self.path, self.headers))
+            self.json(next(self.server.pages[self.path]))
         else:
             self.json({"error": "not found"}, 404)
 
@@ -112,6 +115,7 @@ class Scripted(ThreadingHTTPServer):
         super().__init__((host, port), Call)
         self.script, self.probe_script, self.models, self._tls = script, probe_script, models, tls
         self.calls, self.others, self.unread, self._connections = [], [], {}, []
+        self.pages, self.gets = {}, []  # for each path, an iterator of what a GET answers
         self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
 
     def __enter__(self):

@@ -201,7 +201,7 @@ class _Job:
             setup.primed_tokens,
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
-        plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets)
+        plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets, metrics=setup.metrics)
         stored = options.described()
         stored["extra_body"] = json_without(secrets, orjson.dumps(self.target.extra_body))
         stored["request_id_prefix"] = setup.settings.request_id_prefix

@@ -71,13 +71,13 @@ class Stepper:
     def _wait_until_drained(self) -> None:
         """Until /metrics shows no request. Where there is none, the scraper's few tries make a pause."""
         target = Target(ReplayOptions(**self.options))
-        endpoints = [target.endpoint(url) for url in target.urls]
-        scraper = Scraper(endpoints, target.profile(target.urls[0]).metrics_path, time.monotonic_ns)
+        sources = target.metrics_sources(target.profile(target.urls[0]))
+        scraper = Scraper(sources, time.monotonic_ns)
         scraper.start()
         deadline = time.monotonic() + _DRAIN_S
         busy: dict[str, float | None] = {}
         try:
-            while scraper.is_alive() and (len(busy) < len(endpoints) or any(busy.values())):
+            while scraper.is_alive() and (len(busy) < len(sources) or any(busy.values())):
                 if time.monotonic() > deadline:
                     self.say(f"The server still has other requests after {_DRAIN_S} s, and they will count against it.")
                     break

@@ -61,6 +61,10 @@ class ReplayOptions:
     replica_header: str | None = field(
         default=None, metadata=_server("NAME", "Keep this response header, which names the replica that answered.")
     )
+    metrics_url: str | Sequence[str] = field(
+        default=(),
+        metadata=_server("URL", "Read /metrics here, not at --url. Repeat for each replica behind a router."),
+    )
     ca_file: StrPath | None = field(default=None, metadata=_server("FILE", "Trust these certificates."))
     insecure: bool = field(default=False, metadata=_server(None, "Do not verify the server's certificate."))
     check: bool = field(

@@ -76,6 +76,14 @@ class Endpoint(msgspec.Struct, frozen=True):
     delays_acks: bool = False  # in mid-stream; only for a server that does not wait for them
 
 
+class MetricsSource(msgspec.Struct, frozen=True):
+    """A Prometheus page."""
+
+    name: str  # without secrets
+    endpoint: Endpoint
+    route: str
+
+
 class RequestSettings(msgspec.Struct, frozen=True):
     """How a row becomes a request."""
 
@@ -106,6 +114,7 @@ class Plan(msgspec.Struct, frozen=True, tag=True):
     lap: Lap = Lap()
     secrets: list[str] = []
     worker: int = 0
+    metrics: list[MetricsSource] = []
 
 
 def template_key(api: str, model: str | None) -> str:

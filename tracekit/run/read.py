@@ -37,7 +37,10 @@ def open_run(folder: StrPath) -> Run:
         raise InputError(f'{path} is not a run folder: it has no run.json. "tracekit replay" makes one.') from None
     except msgspec.DecodeError as error:
         raise InputError(f"{path / 'run.json'} is damaged: {error}.") from None
-    return Run(path, info, **{table: _scan(path, table) for table in TABLES})
+    tables = {table: _scan(path, table) for table in TABLES}
+    if info.target.mixed_metrics:
+        tables["server"] = tables["server"].filter(~pl.col("url").is_in(info.target.mixed_metrics))
+    return Run(path, info, **tables)
 
 
 def _scan(run: Path, table: str) -> pl.LazyFrame:

@@ -53,6 +53,7 @@ REQUESTS = pa.schema(
         column("asked_output_tokens", _INT, "The length that the reply was held to. Null where it was left free."),
         column("ideal_cached_tokens", _INT, "Of asked_input_tokens, what a cache that never evicts would hold."),
         column("recorded_cached_tokens", _INT, "The trace's cached_tokens."),
+        column("recorded_output_tokens", _INT, "The trace's output_tokens."),
         column("output_chunks", _INT, "Chunks that carried output."),
         column("merged_chunks", _INT, "Output chunks that got a later chunk's stamp because the client read late."),
         column("flagged", _BOOL, "Its first or last token's time is only an upper bound, or a pause held it back."),
@@ -93,6 +94,19 @@ Ending = Literal[
 ]
 
 
+class EngineInfo(msgspec.Struct, kw_only=True):
+    """How the first server says that its engine is set up. Null is unknown."""
+
+    ranks: int | None = None  # data-parallel engines behind the one URL; the sizes below are for each
+    kv_tokens: int | None = None
+    block_tokens: int | None = None
+    max_running: int | None = None  # requests in a batch
+    step_tokens: int | None = None  # prompt tokens in a step
+    speculative: bool | None = None
+    separate_prefill: bool | None = None
+    cache_offload: bool | None = None
+
+
 class TargetInfo(msgspec.Struct, kw_only=True):
     """The servers, without secrets."""
 
@@ -102,6 +116,9 @@ class TargetInfo(msgspec.Struct, kw_only=True):
     context_tokens: int | None = None
     cached_tokens_flag: str | None = None  # the server flag that turns on cached-token counts
     templates: dict[str, dict[str, float]] = {}  # what the probe learnt, by API and model
+    fallbacks: dict[str, str] = {}  # the API that was used, by the recorded one that the server does not take
+    engine: EngineInfo = msgspec.field(default_factory=EngineInfo)
+    mixed_metrics: list[str] = []  # `server` urls that answered from several replicas; their readings are not read
 
 
 class TraceInfo(msgspec.Struct, kw_only=True):
@@ -112,6 +129,7 @@ class TraceInfo(msgspec.Struct, kw_only=True):
     requests: int
     duration_ns: int
     generated_prompts: bool = True
+    estimated_tokens: bool = False  # it has text, and its token counts were estimated from that
     origin: dict[str, Any] = {}
 
 
@@ -136,6 +154,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     target: TargetInfo
     trace: TraceInfo
     salt: str | None = None
+    left_out: dict[str, int] = {}  # what recorded bodies held that was not sent, and in how many requests
     start_unix_ns: int = 0
     ended: Ending = "cut_short"
     error: str | None = None

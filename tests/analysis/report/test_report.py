@@ -38,7 +38,7 @@ def test_json_has_the_figures_of_measured_requests_that_are_ok(run, cli):
     )
     report = json.loads(cli("report", run(rows), "--json", "--gpus", 2).stdout)
     assert report["requests"] == {"total": 5, "ok": 2, "failed": 1, "cancelled": 1, "skipped": 1}
-    assert report["verdict"] == {"load": "too_short", "client": "ok"}
+    assert report["verdict"] == {"load": "too_short", "client": "ok", "workload": None}
     for name, expected in {
         "ttft_ms": [200, 200, 280, 298],
         "tpot_ms": [30, 30, 38, 39.8],
@@ -120,7 +120,7 @@ def test_server_counters_are_read_across_a_restart(run):
 
 
 LENGTHS = {"input_tokens": 1000, "asked_input_tokens": 1000, "ideal_cached_tokens": 0}
-CUT = pl.when(pl.col("id") < 2).then(512).otherwise(1000)
+TOO_LONG = pl.when(pl.col("id") < 2).then(2000).otherwise(1000)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ CUT = pl.when(pl.col("id") < 2).then(512).otherwise(1000)
     [
         (LENGTHS | {"cached_tokens": 30, "asked_output_tokens": 11}, {}, None),
         ({"asked_output_tokens": 22}, {}, "100 requests was shorter than asked (-50.0%"),
-        (LENGTHS | {"input_tokens": CUT}, {}, "2 prompts far shorter"),
+        (LENGTHS | {"asked_input_tokens": TOO_LONG}, {}, "2 prompts far shorter"),
         (LENGTHS | {"input_tokens": 1050}, {}, "drift +5.0%"),
         (LENGTHS | {"cached_tokens": 990}, {}, "already warm"),
         (LENGTHS | {"cached_tokens": 990, "ideal_cached_tokens": 1000}, {}, None),

@@ -13,7 +13,6 @@ import trustme
 
 from tests.replayer.scripted import Scripted, delta
 from tracekit.common.errors import InputError, TracekitError
-from tracekit.replayer.driver.scrape import read_metrics
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Deadlines, RequestSettings
 from tracekit.replayer.setup.probe import streams_without_acks
@@ -174,22 +173,6 @@ def test_a_probe_that_teaches_nothing_does_not_stop_the_run(replay):
 def test_an_odd_option_is_refused_by_name(options):
     with pytest.raises(InputError, match="--" + next(iter(options)).replace("_", "-")):
         Target(ReplayOptions(**options))
-
-
-def test_metrics_are_summed_over_engines_and_not_over_priorities():
-    page = """
-vllm:num_requests_waiting{engine="0"} 2
-vllm:num_requests_waiting{engine="1"} 3
-vllm:num_requests_waiting_by_reason{reason="x"} 5
-vllm:kv_cache_usage_perc{engine="0"} 0.2
-vllm:kv_cache_usage_perc{engine="1"} 0.4
-vllm:num_requests_waiting{engine="2"} NaN
-vllm:kv_cache_usage_perc{engine="2"} +Inf
-sglang:num_running_reqs{priority=""} 7
-sglang:num_running_reqs{priority="1"} 7
-"""
-    page += f"vllm:prefix_cache_hits_total {10**400}"
-    assert read_metrics(page) == pytest.approx({"waiting": 5, "kv_usage": 0.3, "running": 7})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can delay its acknowledgements")

@@ -5,12 +5,14 @@ from typing import Any, TypedDict
 from tracekit.analysis.intervals import Distribution
 from tracekit.analysis.pace import Speedup
 from tracekit.analysis.slo import SloFigures
+from tracekit.analysis.verdict.workload import WorkloadFigures
 from tracekit.run.schema import Ending
 
 
 class Verdicts(TypedDict):
     load: str
     client: str
+    workload: str | None
 
 
 class RequestCounts(TypedDict):
@@ -144,7 +146,7 @@ class ReportFigures(Latencies, Shares):
     prefill_slots: PrefillSlots
     speedup: Speedup
     cache_warm_at_start: bool | None
-    workload: dict[str, Any]
+    workload: WorkloadFigures
     server: ServerFigures | None
     load: dict[str, Any]  # the fields of verdict.load.LoadVerdict
     client: dict[str, Any]  # the fields of verdict.client.ClientVerdict

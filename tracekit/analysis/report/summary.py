@@ -29,19 +29,18 @@ from tracekit.analysis.report.figures import (
     Throughput,
     TimeSlice,
 )
-from tracekit.analysis.report.notes import notes_on, workload_fidelity
+from tracekit.analysis.report.notes import notes_on
 from tracekit.analysis.slo import Slo, check_slos, is_good
 from tracekit.analysis.verdict.backlog import Times, open_at
 from tracekit.analysis.verdict.client import judge_client
 from tracekit.analysis.verdict.load import judge_load
+from tracekit.analysis.verdict.workload import judge_workload
 from tracekit.common.units import SECOND
 from tracekit.run.read import Run
 from tracekit.run.schema import RunInfo
 
 Figures = dict[str, Any]
 
-_FIRST_REQUESTS = 20
-_TEMPLATE_TOKENS = 48  # a chat template's own opening is in any server's cache
 _LOSE_REQUESTS = ("cut_short", "worker_died", "disk_full")  # endings after which the log lacks some that were sent
 
 
@@ -63,6 +62,7 @@ def summarize(
     seconds = pace.duration_s(measured)
     load = judge_load(requests, scheduled=info.has_schedule)
     client = judge_client(measured)
+    workload = judge_workload(requests, info)
     throughput = _throughput(ok, seconds, gpus)
     slo_results = check_slos(measured, slos, gaps, is_whole=info.ended not in _LOSE_REQUESTS)
     groups = split(measured, by) if by else {}
@@ -80,7 +80,7 @@ def summarize(
         "simulated": info.target.simulated,
         "ended": info.ended,
         "slice": time_slice,
-        "verdict": {"load": load.verdict, "client": client.verdict},
+        "verdict": {"load": load.verdict, "client": client.verdict, "workload": workload.verdict},
         "requests": _counts(measured),
         "unmeasured_requests": requests.height - measured.height,
         "failures": _failures(measured),
@@ -92,8 +92,8 @@ def summarize(
         "concurrency": _occupancy(*spans(measured, "sent_ns"), seconds),
         "prefill_slots": _prefill_slots(measured, info, seconds),
         "speedup": pace.speedup(measured, info),
-        "cache_warm_at_start": _warm_at_start(requests),
-        "workload": workload_fidelity(ok),
+        "cache_warm_at_start": workload.warm_at_start,
+        "workload": workload.figures,
         "server": _server(run.server, measured) if seconds else None,
         "load": asdict(load),
         "client": asdict(client),
@@ -104,7 +104,7 @@ def summarize(
         "groups": [_group(label, rows, slos, seconds) for label, rows in groups.items()],
         "notes": [],
     }
-    figures["notes"] = notes_on(info, figures)
+    figures["notes"] = notes_on(info, figures, workload.notes)
     return figures
 
 
@@ -170,15 +170,6 @@ def _prefill_slots(requests: pl.DataFrame, info: RunInfo, seconds: float | None)
     held = requests.select("sent_ns", freed=pl.coalesce("first_token_ns", "end_ns"))
     in_use = _occupancy(*spans(held, "sent_ns", "freed"), seconds)
     return {"limit": info.options.get("prefill_concurrency"), **in_use}
-
-
-def _warm_at_start(requests: pl.DataFrame) -> bool | None:
-    """Whether the first prompts found more in the cache than this run could have put there."""
-    first = requests.filter(metrics.is_ok(), "measured", pl.col("turn") == 1).bottom_k(_FIRST_REQUESTS, by="sent_ns")
-    own = pl.col("ideal_cached_tokens") * pl.col("input_tokens") / pl.col("asked_input_tokens").clip(1)
-    surplus = (pl.col("cached_tokens") - own - _TEMPLATE_TOKENS).clip(0)
-    cold = first.select(surplus=surplus, new=pl.col("input_tokens") - own).drop_nulls()
-    return bool(cold.select(pl.col("surplus").sum() > 0.1 * pl.col("new").sum()).item()) if cold.height else None
 
 
 def server_readings(server: pl.LazyFrame) -> pl.DataFrame:

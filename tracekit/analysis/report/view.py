@@ -21,6 +21,7 @@ def report_view(info: RunInfo, figures: ReportFigures, *, quote_errors: bool = T
     parts: list[Line | Table] = [
         _load_verdict(figures),
         _client_verdict(figures),
+        _workload_verdict(figures),
         *map(_slo, figures["slos"]),
         *(Line("note", note["text"], "warn") for note in figures["notes"]),
         *_requests(figures, quote_errors),
@@ -74,6 +75,13 @@ def _client_verdict(figures: ReportFigures) -> Line:
     if late_ms is None:
         return Line(label, client["words"])
     return Line(label, f"{client['words']} It sent 99% of requests within {number(late_ms)} ms of their time.", "good")
+
+
+def _workload_verdict(figures: ReportFigures) -> Line:
+    verdict, words = figures["verdict"]["workload"], figures["workload"]["words"]
+    if verdict is None:
+        return Line("workload", words)
+    return Line(verdict, words, "good" if verdict == "faithful" else "warn")
 
 
 def _slo(slo: SloFigures) -> Line:

@@ -35,7 +35,7 @@ class Driver:
         self._selector = selectors.DefaultSelector()
         self._unready = len(workers)
         self._clock = Clock()
-        self._scraper = Scraper(plan.endpoints, plan.settings.profile.metrics_path, lambda: self._clock.now())
+        self._scraper = Scraper(plan.metrics, lambda: self._clock.now())
         self._ending: Ending | None = None
         self._left_rows_out = False
         self._metrics_stored_ns = 0
@@ -57,6 +57,7 @@ class Driver:
                         self._store_metrics()
         if self._scraper.ident:
             self._scraper.finish()
+            self._info.target.mixed_metrics += self._scraper.mixed
             self._store_metrics()
         self._info.ended = self._ending or ("duration" if self._left_rows_out else "complete")
         self._store(self._writer.write_last_info, self._info)

@@ -12,11 +12,13 @@ from tracekit.common.errors import InputError, TracekitError
 from tracekit.common.secrets import error_without, json_without
 from tracekit.common.units import SECOND
 from tracekit.content.render import Block, Template, TraceMessage
+from tracekit.replayer.driver.scrape import read_before_the_run
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Deadlines, Endpoint, RequestSettings, Row, template_key
+from tracekit.replayer.plan import Deadlines, Endpoint, MetricsSource, RequestSettings, Row, template_key
 from tracekit.replayer.setup.caller import Caller
 from tracekit.replayer.setup.corpus import read_corpus
-from tracekit.replayer.setup.probe import Listing, Probe, list_models, streams_without_acks
+from tracekit.replayer.setup.listing import Listing, describe_engine, list_models
+from tracekit.replayer.setup.probe import Probe, streams_without_acks
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.run.schema import TargetInfo
@@ -33,6 +35,7 @@ class Setup:
     endpoints: list[Endpoint]
     settings: RequestSettings
     deadlines: Deadlines
+    metrics: list[MetricsSource]
     info: TargetInfo
     primed_tokens: dict[int, int]
 
@@ -74,6 +77,10 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
             replace(one, delays_acks=streams_without_acks(one, settings, patience, kind.api, kind.model))
             for one in endpoints
         ]
+    readers = read_before_the_run(target.metrics_sources(settings.profile))
+    for reader in readers:
+        if options.metrics_url and not reader.has_answered:
+            say(f"--metrics-url: {reader.source.name} gives no queue or cache figures that tracekit knows.")
     with Caller(endpoints, deadlines) as caller:
         _warm_up(caller, survey, settings, options.warmup, say)
         primed_tokens = _prime(caller, survey, settings, say) if options.prime else {}
@@ -84,23 +91,30 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
         context_tokens=context_tokens,
         cached_tokens_flag=settings.profile.cached_tokens_flag,
         templates=json_without(target.secrets, msgspec.json.encode(settings.templates)),
+        engine=describe_engine(listings[0], readers[0].latest),
+        mixed_metrics=[reader.source.name for reader in readers if reader.is_mixed],
     )
-    return Setup(endpoints, settings, deadlines, info, primed_tokens)
+    metrics = [reader.source for reader in readers if not reader.is_mixed]
+    return Setup(endpoints, settings, deadlines, metrics, info, primed_tokens)
 
 
 def _models(
     options: ReplayOptions, survey: Survey, listings: list[Listing], settings: RequestSettings
 ) -> dict[str, str]:
     """The model to ask for in place of each recorded one."""
-    lists = [listing.context_tokens for listing in listings if listing.context_tokens]
-    if not lists:
+    listings = [listing for listing in listings if listing.context_tokens]
+    if not listings:
         return settings.models
-    served = [name for name in lists[0] if all(name in others for others in lists)]
+
+    def is_served(model: str | None) -> bool:
+        return model is not None and all(listing.listed_name(model) for listing in listings)
+
+    served = list(filter(is_served, listings[0].context_tokens))
     takes_any = settings.profile.name in _ANY_MODEL or not options.check
     models = {}
     for kind in survey.kinds:
         wanted = options.model or kind.model
-        if wanted in served or f"{wanted}:latest" in served or (options.model and takes_any):
+        if is_served(wanted) or (options.model and takes_any):
             models[kind.model or ""] = wanted or ""
         elif len(served) == 1 and not options.model:
             models[kind.model or ""] = served[0]
@@ -119,7 +133,7 @@ def _check_context(
     contexts = []
     for kind in survey.kinds:
         model = settings.models.get(kind.model or "", "")
-        context = min(filter(None, (listing.context_tokens.get(model) for listing in listings)), default=None)
+        context = min(filter(None, (listing.context_of(model) for listing in listings)), default=None)
         if context is None:
             continue
         contexts.append(context)

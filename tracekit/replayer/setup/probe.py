@@ -1,13 +1,12 @@
 """Asks a server, before the run, what it serves, what it accepts, and what its template adds to a prompt."""
 
 import secrets
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from msgspec.structs import replace as replace_struct
 
 from tracekit.common.errors import InputError, TracekitError
-from tracekit.common.jsonio import dumps, storable
+from tracekit.common.jsonio import dumps
 from tracekit.common.units import MS
 from tracekit.content.filler import SALT_WORDS
 from tracekit.content.render import Block, Template, TraceMessage
@@ -17,37 +16,11 @@ from tracekit.replayer.setup.caller import Caller
 from tracekit.replayer.worker.requests import Request, http_head
 from tracekit.wire.apis import APIS
 from tracekit.wire.profiles import Profile
-from tracekit.wire.reply import count
 
 _SHORT, _LONG, _CORPUS_SAMPLE = 8, 208, 24  # words in a probe's message; samples of the corpus
 _DELAYED_ACK_NS = 30 * MS  # the kernel's own delay is 40
 _REFUSED = (400, 422)
-_UNREACHABLE = ("connect", "proxy", "tls", "bad_certificate")
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What /v1/models says. Empty where it says nothing."""
-
-    context_tokens: dict[str, int | None]  # by model
-    owned_by: object = None
-
-
-def list_models(caller: Caller, endpoint: int) -> Listing:
-    exchange, body = caller.get(endpoint, "/v1/models")
-    if exchange.fault and exchange.fault[0] in _UNREACHABLE:
-        _refuse_if_hopeless(caller, exchange)
-    listed = body.get("data") if isinstance(body, dict) else None
-    models = [model for model in listed if isinstance(model, dict) and "id" in model] if type(listed) is list else []
-    owned_by = models[0].get("owned_by") if models else None
-    shared_context = _llamacpp_context(caller.get(endpoint, "/props")[1]) if owned_by == "llamacpp" else None
-    contexts = {storable(str(model["id"])): count(model.get("max_model_len")) or shared_context for model in models}
-    return Listing(contexts, owned_by)
-
-
-def _llamacpp_context(properties: Any) -> int | None:
-    settings = properties.get("default_generation_settings") if isinstance(properties, dict) else None
-    return count(settings.get("n_ctx")) if isinstance(settings, dict) else None
+UNREACHABLE = ("connect", "proxy", "tls", "bad_certificate")
 
 
 class Probe:
@@ -58,7 +31,7 @@ class Probe:
         self.settings = settings
         self._corpus = settings.corpus
         self._first = self._ask([("user", [_SHORT])])
-        _refuse_if_hopeless(caller, self._first)
+        refuse_if_hopeless(caller, self._first)
 
     def accepted_profile(self) -> Profile:
         """The profile less what the server refuses."""
@@ -140,12 +113,12 @@ def _prompt_tokens(exchange: Exchange) -> int | None:
     return exchange.body.reply.input_tokens if exchange.body and exchange.fault is None else None
 
 
-def _refuse_if_hopeless(caller: Caller, exchange: Exchange) -> None:
+def refuse_if_hopeless(caller: Caller, exchange: Exchange) -> None:
     kind, said = exchange.fault or ("", "")
     url, said = caller.endpoints[exchange.request.endpoint].url, " ".join(said.split())[:200].rstrip(".")
     if kind == "bad_certificate":
         raise TracekitError(f"The certificate of {url.origin} is not trusted: {said}. Use --ca-file, or --insecure.")
-    if kind in _UNREACHABLE:
+    if kind in UNREACHABLE:
         raise TracekitError(f"Cannot connect to {url.origin}: {said}. Check --url, and whether it is http or https.")
     if exchange.http_status in (401, 403):
         raise TracekitError(

@@ -4,18 +4,19 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import orjson
+from msgspec.structs import replace
 
 from tracekit.common.errors import InputError, TracekitError
 from tracekit.replayer.http.transport import tls_context
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Endpoint
+from tracekit.replayer.plan import Endpoint, MetricsSource
 from tracekit.wire.profiles import PROFILES, Profile, recognise
 from tracekit.wire.urls import Url, basic_credentials, parse_url
 
@@ -29,8 +30,8 @@ class Target:
     """Checks the options without touching the network."""
 
     def __init__(self, options: ReplayOptions) -> None:
-        given = [options.url] if isinstance(options.url, str) else list(options.url)
-        self.urls = [parse_url(url) for url in given or os.environ.get("TRACEKIT_URL", "").split()]
+        self.urls = [parse_url(url) for url in _listed(options.url) or os.environ.get("TRACEKIT_URL", "").split()]
+        self._metrics_urls = [parse_url(url, "--metrics-url") for url in _listed(options.metrics_url)]
         if options.server is not None and options.server not in PROFILES:
             raise InputError(f"--server must be one of {', '.join(PROFILES)}.")
         named = [options.api, *(url.api for url in self.urls)]
@@ -68,12 +69,29 @@ class Target:
             self._options.replica_header,
         )
 
+    def metrics_sources(self, profile: Profile) -> list[MetricsSource]:
+        if not self._metrics_urls:
+            routes = [(url, url.route(profile.metrics_path)) for url in self.urls]
+            return [MetricsSource(str(url), self.endpoint(url, connect=False), route) for url, route in routes]
+        sources: dict[str, MetricsSource] = {}
+        for url in self._metrics_urls:
+            endpoint = self.endpoint(url, connect=False)
+            if url.origin not in [server.origin for server in self.urls]:  # the key and the headers are not for it
+                own = {"authorization": basic_credentials(url.userinfo)} if url.userinfo else {}
+                endpoint = replace(endpoint, headers=own)
+            route = url.route("" if url.root else profile.metrics_path)
+            name = url.origin + route.partition("?")[0]
+            if name in sources:  # only the query differs, and that can hold a key
+                name += f" ({len(sources) + 1})"
+            sources[name] = MetricsSource(name, endpoint, route)
+        return list(sources.values())
+
     @property
     def secrets(self) -> list[str]:
         """Longest first. Any long value may be a secret; a short one is hidden only if its name says so."""
         named = [("key", self._key or ""), *self._headers.items()]
         named += [pair for pair in _strings(self.extra_body) if _SECRET_NAME.search(pair[0])]
-        for url in [*self.urls, *filter(None, map(_proxy_for, self.urls))]:
+        for url in [*self.urls, *self._metrics_urls, *filter(None, map(_proxy_for, self.urls))]:
             named += [*parse_qsl(url.query), *(pair.partition("=")[::2] for pair in url.query.split("&"))]
             if url.userinfo:
                 user, _, password = url.userinfo.partition(":")
@@ -81,6 +99,10 @@ class Target:
         values = {value for name, value in named if len(value) >= (4 if _SECRET_NAME.search(name) else 12)}
         values |= {token for value in values if len(token := value.partition(" ")[2]) >= 4 and " " not in token}
         return sorted(values | {orjson.dumps(value).decode()[1:-1] for value in values}, key=len, reverse=True)
+
+
+def _listed(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _key(variable: str | None) -> str | None:

@@ -156,6 +156,7 @@ class Loop:
                 "asked_input_tokens": row.input_tokens,
                 "ideal_cached_tokens": row.ideal_cached_tokens,
                 "recorded_cached_tokens": row.cached_tokens,
+                "recorded_output_tokens": row.output_tokens,
                 **outcome,
             }
         )
