@@ -1,0 +1,80 @@
+"""Runs tcpdump on one port. Its packets come through a pipe, and so never reach the disk."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+
+from tracekit.common.errors import TracekitError
+
+_BUFFER_KIB = 128 << 10  # in the kernel: about ten seconds of 30,000 chunks a second
+_EXIT_S = 5
+_SEARCH_PATH_EXTRA = ":/usr/sbin:/sbin"  # where it is installed, and users other than root seldom look
+
+
+def capture_options(port: int) -> list[str]:
+    """Without --immediate-mode, the kernel wakes tcpdump once for many packets, so no packet waits for it."""
+    return ["-i", "any", "-s", "0", "-B", str(_BUFFER_KIB), "-U", "-w", "-", f"tcp port {port}"]
+
+
+class Tcpdump:
+    def __init__(self, port: int) -> None:
+        """Returns once it is listening."""
+        program = shutil.which("tcpdump", path=os.environ.get("PATH", "") + _SEARCH_PATH_EXTRA)
+        if program is None:
+            raise TracekitError(
+                '--sniff needs tcpdump, which is not installed. Install it, as with "apt install tcpdump".'
+                " Or run it on another machine, and pipe its packets to --sniff -."
+            )
+        # It decodes nothing, and its change to a user of its own fails in many containers.
+        stay_root = ["-Z", "root"] if os.geteuid() == 0 else []
+        self._process = subprocess.Popen(
+            [program, *stay_root, "--time-stamp-precision=nano", *capture_options(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"LC_ALL": "C"},
+            process_group=0,  # it outlasts Ctrl-C, to hand over the packets that the kernel still holds
+        )
+        assert self._process.stdout and self._process.stderr
+        self._packets, self._messages = self._process.stdout, self._process.stderr
+        said = b""
+        for line in self._messages:
+            if b"listening on" in line:
+                return
+            said += line
+        self.close()
+        raise TracekitError(_why_it_failed(said.decode(errors="replace"), program, port))
+
+    def fileno(self) -> int:
+        return self._packets.fileno()
+
+    def stop(self) -> None:
+        """It writes out what it has, and ends."""
+        with suppress(PermissionError):  # then it ends at its next write after `close`
+            self._process.send_signal(signal.SIGINT)
+
+    def close(self) -> str:
+        """Its last words."""
+        self.stop()
+        self._packets.close()
+        with self._messages, suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_S)
+            return self._messages.read().decode(errors="replace")
+        return ""
+
+
+def dropped_packets(last_words: str) -> int:
+    return sum(map(int, re.findall(r"(\d+) packets? dropped", last_words)))
+
+
+def _why_it_failed(said: str, program: str, port: int) -> str:
+    if not re.search("(?i)permission|not permitted", said):
+        return f"tcpdump did not start: {' '.join(said.split())[-300:]}"
+    return (
+        "tcpdump has no right to capture packets. Give the right to tcpdump alone:\n"
+        f"  sudo tcpdump -i any -B {_BUFFER_KIB} -U -w - tcp port {port} | tracekit record --sniff -\n"
+        f'or for good, with "sudo setcap cap_net_raw+ep {program}". A container needs the capability NET_RAW.'
+    )
