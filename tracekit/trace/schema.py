@@ -53,5 +53,6 @@ COLUMNS = pa.schema(
         column("tools", _TEXT, "With text: the body's tools, as JSON."),
         column("options", _TEXT, "With text: the rest of the body, as JSON. A row has text if this is not null."),
         column("reply", _TEXT, "With text: the reply, as a JSON list of messages."),
+        column("headers", _TEXT, "With text: the headers that choose API features, such as anthropic-beta, as JSON."),
     ]
 )

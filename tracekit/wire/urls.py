@@ -67,6 +67,20 @@ def parse_url(text: str, option: str = "--url") -> Url:
     return Url(parts.scheme, host, port, _base(path, route), query, userinfo, api.name if api else None)
 
 
+def proxy_for(url: Url) -> Url | None:
+    """The proxy that HTTPS_PROXY and NO_PROXY name for this address."""
+    # Imported here, since it is slow to import and the timed process loads this module.
+    from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+    proxy = getproxies_environment().get("https")
+    if url.scheme != "https" or not proxy or proxy_bypass_environment(f"{url.host}:{url.port}"):
+        return None
+    parsed = parse_url(proxy, "HTTPS_PROXY")
+    if parsed.scheme != "http":
+        raise InputError("HTTPS_PROXY must be an http:// URL: TLS to the proxy itself is not supported.")
+    return parsed
+
+
 def _base(path: str, route: str) -> str:
     if route.startswith("/v1/"):
         return path.removesuffix(route.removeprefix("/v1"))

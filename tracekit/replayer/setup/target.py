@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import orjson
 from msgspec.structs import replace
@@ -18,7 +17,7 @@ from tracekit.replayer.http.transport import tls_context
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Endpoint, MetricsSource
 from tracekit.wire.profiles import PROFILES, Profile, recognise
-from tracekit.wire.urls import Url, basic_credentials, parse_url
+from tracekit.wire.urls import Url, basic_credentials, parse_url, proxy_for
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
@@ -57,7 +56,7 @@ class Target:
             headers[name] = f"Bearer {self._key}" if name == "authorization" else self._key
         if url.userinfo:
             headers["authorization"] = basic_credentials(url.userinfo)
-        proxy = _proxy_for(url)
+        proxy = proxy_for(url)
         address = _reach(proxy or url, "the proxy " if proxy else "") if connect else (url.host, url.port)
         return Endpoint(
             url,
@@ -91,7 +90,7 @@ class Target:
         """Longest first. Any long value may be a secret; a short one is hidden only if its name says so."""
         named = [("key", self._key or ""), *self._headers.items()]
         named += [pair for pair in _strings(self.extra_body) if _SECRET_NAME.search(pair[0])]
-        for url in [*self.urls, *self._metrics_urls, *filter(None, map(_proxy_for, self.urls))]:
+        for url in [*self.urls, *self._metrics_urls, *filter(None, map(proxy_for, self.urls))]:
             named += [*parse_qsl(url.query), *(pair.partition("=")[::2] for pair in url.query.split("&"))]
             if url.userinfo:
                 user, _, password = url.userinfo.partition(":")
@@ -153,16 +152,6 @@ def _certificates(options: ReplayOptions) -> str | None:
     except (OSError, ssl.SSLError):
         raise InputError(f"--ca-file: {options.ca_file} is not a readable file of PEM certificates.") from None
     return data
-
-
-def _proxy_for(url: Url) -> Url | None:
-    proxy = getproxies_environment().get("https")
-    if url.scheme != "https" or not proxy or proxy_bypass_environment(f"{url.host}:{url.port}"):
-        return None
-    parsed = parse_url(proxy, "HTTPS_PROXY")
-    if parsed.scheme != "http":
-        raise InputError("HTTPS_PROXY must be an http:// URL: TLS to the proxy itself is not supported.")
-    return parsed
 
 
 def _reach(url: Url, role: str) -> tuple[str, int]:
