@@ -28,10 +28,10 @@ BODY = b'{"model": "m",  "stream": true, "messages": [{"role": "user", "content"
 
 
 @contextmanager
-def proxied(url, add_usage=False):
+def proxied(url, add_usage=False, unverified=()):
     """A connection to a proxy, and a function that gives the next exchange that it captured."""
     captures, stop, upstream = queue.Queue(), threading.Event(), parse_url(url)
-    proxy = Proxy(upstream, captures.put, under_base=upstream.base in url, add_usage=add_usage)
+    proxy = Proxy(upstream, captures.put, under_base=upstream.base in url, add_usage=add_usage, unverified=unverified)
 
     async def serve():
         async with proxy.serving(listener):
@@ -79,6 +79,7 @@ def test_status_headers_and_bytes_pass_unchanged_both_ways(upstream):
     [
         ("", "/v1/models", "/v1/models"),
         ("", "/models", "/models"),
+        ("", "/messages", "/v1/messages"),
         ("/v1/", "/v1/models", "/v1/models"),
         ("/v1", "/models", "/v1/models"),
         ("/team/v1", "/metrics", "/team/metrics"),

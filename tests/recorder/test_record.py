@@ -60,7 +60,7 @@ def test_sigterm_keeps_everything_but_credentials(tmp_path, upstream):
     with recorder(tmp_path, "--upstream", url) as (process, client, said):
         keys = {"Authorization": "SECRET", "x_api_key": "SECRET", "Cookie": "SECRET"}
         assert post(client, body("hi"), f"{CHAT}?api-key=SECRET", **keys) == answer()
-        assert post(client, b"not JSON") == post(client, b"{}", "/v1/embeddings") == answer()
+        assert post(client, b"not JSON") == post(client, b"{}", "/v1/files/SECRET-0123456789/parts") == answer()
         post(client, body("hi", "Hello", "\ud800"))
         upstream.scripts.append([HANG])
         client.request("POST", CHAT, body("late"))
@@ -76,6 +76,7 @@ def test_sigterm_keeps_everything_but_credentials(tmp_path, upstream):
     assert path.stat().st_mode & 0o777 == 0o600
     assert "SECRET" not in said + everything_in(path).decode(errors="replace")
     assert "not JSON" in said
+    assert re.search(r"unrecorded.*\n +1  /v1/files/\*/parts\n", said)
     assert "3 requests in 2 sessions" in said
 
 
@@ -133,7 +134,7 @@ def test_a_first_ctrl_c_while_the_trace_is_written_does_not_stop_that(tmp_path, 
         signal.raise_signal(signal.SIGINT)
         return read_journal(journal)
 
-    monkeypatch.setattr("tracekit.jobs.record.read_journal", interrupted)
+    monkeypatch.setattr("tracekit.jobs.record_traffic.read_journal", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tracekit.record(tmp_path / "t", upstream=sim_url, command=[sys.executable, "-c", APP, body("hi").decode()])
     assert os.listdir(tmp_path) == ["t"]

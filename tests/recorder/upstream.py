@@ -52,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.close_connection = True
             elif isinstance(step, threading.Event):
                 step.wait(30)
+            elif callable(step):
+                step()
             else:
                 self.wfile.write(step)
 

@@ -25,7 +25,7 @@ from tracekit.trace.history import Row, added_column
 from tracekit.wire.apis import APIS
 from tracekit.wire.apis.completions import PromptApi
 
-_TEXT_COLUMNS = ("tools", "options", "reply")
+_TEXT_COLUMNS = ("tools", "options", "reply", "headers")
 # JSON and figures take twice the tokens of prose, byte for byte, so signs, digits and capitals weigh more.
 _BYTE_WEIGHTS = bytes(
     6 if byte > 127 else 2 if chr(byte).islower() else 5 if byte == 32 else 8 if chr(byte).isalnum() else 10

@@ -128,6 +128,7 @@ class Linker:
             "tools": tools,
             "options": dumps(options).decode(),
             "reply": dumps(list(call.reply)).decode() if items else None,
+            "headers": dumps(call.headers).decode() if call.headers else None,
             "retries": attempt.id if attempt else None,
             "adopts": adopts,
         }

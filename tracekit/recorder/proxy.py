@@ -2,224 +2,312 @@
 
 import asyncio
 import itertools
-import logging
-import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 from time import monotonic_ns
-from types import SimpleNamespace
-from typing import Any
+from urllib.parse import urlsplit
 
-import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict, MultiMapping
-from yarl import URL
-
-from tracekit.common.jsonio import storable
+from tracekit.common.jsonio import dumps
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS
 from tracekit.link.capture import Capture
+from tracekit.recorder.connection import LAST_CHUNK, Headers, ProxiedMessage, ProxyConnection, chunked, head_bytes
+from tracekit.recorder.providers import ANTHROPIC, Provider, serves
+from tracekit.recorder.unrecorded import UnrecordedRoutes
+from tracekit.recorder.upstream import NoAnswerError, UpstreamPool, reason_of
 from tracekit.recorder.usage import UsageFilter, asking_for_usage
-from tracekit.recorder.websocket import relay_websocket
-from tracekit.wire.apis import api_at
+from tracekit.wire.apis import APIS, api_at
 from tracekit.wire.urls import Url, basic_credentials
 
-_HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "te"}
-_HOP_BY_HOP |= {"trailer", "transfer-encoding", "upgrade", "host", "expect"}
-_ADDED_BY_CLIENT = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
-_ADDED_BY_SERVER = ("Server", "Date", "Content-Type")
-_HEADER_LIMITS: dict[str, Any] = {"max_line_size": 1 << 18, "max_field_size": 1 << 18, "max_headers": 1024}
-_READ_WHOLE_BYTES = 1 << 20
-_STALE_WITHIN_NS = 250 * MS
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-
-
-class _Relayed(web.StreamResponse):
-    absent: tuple[str, ...] = ()
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"proxy-authenticate", b"te"}
+_HOP_BY_HOP |= {b"trailer", b"transfer-encoding", b"upgrade", b"host", b"expect"}
+_KEY_HEADERS = {b"authorization", b"x-api-key", b"api-key"}
+_TO_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+_IN_CHUNKS = (b"Transfer-Encoding", b"chunked")
+_READ_WHOLE_BYTES = 1 << 20  # a body up to this size is at hand to be sent again
+_STALE_WITHIN_NS = 250 * MS  # a connection that closes later than this may have been working on the request
 
 
 class Proxy:
     def __init__(
-        self, upstream: Url, on_capture: Callable[[Capture], None], *, under_base: bool, add_usage: bool
+        self,
+        upstream: Url,
+        on_capture: Callable[[Capture], None],
+        *,
+        under_base: bool,
+        add_usage: bool,
+        unverified: Sequence[Provider] = (),
     ) -> None:
-        """With `under_base`, the upstream was given with its /v1, so /chat/completions belongs under that too."""
+        """With `under_base`, the upstream was given with its /v1, so /chat/completions belongs under that too.
+
+        The key of an `unverified` provider is sent on only once the upstream has shown that it serves that API.
+        """
         self._upstream, self._on_capture = upstream, on_capture
-        self._under_base, self._add_usage = under_base, add_usage
+        self._under_base, self._add_usage, self._unverified = under_base, add_usage, list(unverified)
+        self._pool = UpstreamPool(upstream)
         self._numbers = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
         self.recording = True
         self.in_flight = 0  # of the requests being recorded
         self.resent = 0
+        self.unrecorded = UnrecordedRoutes()
         self.problem = ""
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        tracing = aiohttp.TraceConfig()
-        tracing.on_connection_reuseconn.append(_note_reuse)
-        # Servers close idle connections after 5 s, so ours must go first.
-        self._client = _client(aiohttp.TCPConnector(limit=0, keepalive_timeout=4), tracing)
-        self._fresh_client = _client(aiohttp.TCPConnector(limit=0, force_close=True))
-        app = web.Application(client_max_size=0)
-        app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
-        app.on_response_prepare.append(_drop_added_headers)
-        silent = logging.Logger("silent", logging.CRITICAL + 1)  # a malformed request's text can hold a key
-        options = {"auto_decompress": False, "access_log": None, "logger": silent, **_HEADER_LIMITS}
-        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05, **options)
-        async with self._client, self._fresh_client:
-            await runner.setup()
-            try:
-                await web.SockSite(runner, listener, backlog=4096).start()
-                yield
-            finally:
-                await runner.cleanup()
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: ProxyConnection(self._accept), sock=listener, backlog=4096)
+        try:
+            yield
+        finally:
+            server.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._pool.close()
 
-    async def _handle(self, request: web.Request) -> web.StreamResponse:
-        api = api_at(request.path) if request.method == "POST" and self.recording else None
-        if api is None:
-            return await self._relay(request, None)
-        capture = Capture(api.name, monotonic_ns(), number=next(self._numbers))
+    def _accept(self, caller: ProxyConnection) -> asyncio.Task[None]:
+        task = asyncio.get_running_loop().create_task(self._serve(caller))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _serve(self, caller: ProxyConnection) -> None:
+        """Is cancelled when the caller hangs up."""
+        try:
+            while request := await caller.next_message():
+                may_go_on = await self._handle(caller, request)
+                if not may_go_on or _closing_notice(request):
+                    break
+                caller.pour(request, _discard)  # the reply may have come before the whole body
+        finally:
+            caller.transport.close()
+
+    async def _handle(self, caller: ProxyConnection, request: ProxiedMessage) -> bool:
+        """Answers one request. Returns whether the answer was whole."""
+        path, query = _path_and_query(request.target)
+        api, is_post = api_at(path), request.method == b"POST"
+        if request.asks_for_websocket and api:
+            # Calls inside a WebSocket cannot be recorded. On this status, Codex sends them as POSTs instead.
+            return _refuse(
+                caller, request, HTTPStatus.UPGRADE_REQUIRED, "Send this call as a POST, so that it is recorded."
+            )
+        if provider := await self._owner_of_foreign_key(request, path):
+            self.problem = (
+                f"{self._upstream.origin} does not serve {provider.routes[0]}, so a key was kept from it."
+                f" Set {provider.url_variables[0]} to that provider's address, and its calls will go straight there."
+            )
+            self.unrecorded.count(path, "refused")
+            return _refuse(caller, request, HTTPStatus.NOT_FOUND, self.problem)
+        target = self._target(path, query)
+        if self.recording and api and is_post:
+            return await self._record(caller, request, target, api.name)
+        if self.recording and (is_post or request.asks_for_websocket):
+            self.unrecorded.count(path, "" if is_post else "WebSocket")
+        return await self._relay(caller, request, target, None)
+
+    async def _owner_of_foreign_key(self, request: ProxiedMessage, path: str) -> Provider | None:
+        provider = next((each for each in self._unverified if any(route in path for route in each.routes)), None)
+        if provider is None or not _KEY_HEADERS & request.by_name.keys():
+            return None
+        if not await asyncio.to_thread(serves, self._upstream, provider):
+            return provider
+        self._unverified = [each for each in self._unverified if each is not provider]
+        return None
+
+    async def _record(self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, api: str) -> bool:
+        capture = Capture(api, monotonic_ns(), number=next(self._numbers))
+        capture.connection = str(caller.transport.get_extra_info("peername"))
         self.in_flight += 1
         try:
-            return await self._relay(request, capture)
+            return await self._relay(caller, request, target, capture)
         except asyncio.CancelledError:
             capture.hung_up = True
             raise
         finally:
             self.in_flight -= 1
-            capture.end_ns, capture.connection = monotonic_ns(), str(request.protocol.peername)
-            capture.headers = {name.lower(): storable(value) for name, value in request.headers.items()}
+            capture.end_ns = monotonic_ns()
+            capture.headers = {name.decode(): text.decode(errors="replace") for name, text in request.by_name.items()}
             self._on_capture(capture)
 
-    async def _relay(self, request: web.Request, capture: Capture | None) -> web.StreamResponse:
-        url, headers, usage = self._target(request), _end_to_end(request.headers), None
-        if self._upstream.userinfo:
-            headers.setdefault("Authorization", basic_credentials(self._upstream.userinfo))
-        may_ask = self._add_usage and capture and capture.api in ("chat", "completions")
-        body: bytes | AsyncIterator[bytes] | None = None
+    async def _relay(
+        self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, capture: Capture | None
+    ) -> bool:
+        if request.by_name.get(b"expect", b"").lower() == b"100-continue":
+            caller.write(head_bytes(b"HTTP/1.1 100 Continue", []))
+        headers, body, usage = self._headers_for_upstream(request), None, None
+        may_ask = self._add_usage and capture and APIS[capture.api].name in ("chat", "completions")
+        is_small = (request.length or 0) <= (MAX_BODY_BYTES if may_ask else _READ_WHOLE_BYTES)
+        if is_small and not (request.is_chunked or request.asks_for_websocket):
+            pieces = capture.body if capture else []
+            caller.pour(request, pieces.append)
+            if not await request.is_whole:
+                return False
+            body = b"".join(pieces)
+            if may_ask and (asking := asking_for_usage(body)):
+                body, usage = asking, UsageFilter()
+                headers = _without(headers, b"content-length", b"accept-encoding")
+                headers += [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
+        head = head_bytes(b"%b %b HTTP/1.1" % (request.method, target), headers)
+
+        server, reply, is_reusable = self._pool.kept(), None, False
         try:
-            if request.headers.get("Upgrade", "").lower() == "websocket":
-                self.problem = "A WebSocket passed through. Calls inside one are not recorded."
-                return await relay_websocket(request, self._fresh_client, url, headers)
-            if 0 < (request.content_length or 0) <= (MAX_BODY_BYTES if may_ask else _READ_WHOLE_BYTES):
-                body = await request.content.read()
-                if capture:
-                    capture.body = [body]
-                if may_ask and (asking := asking_for_usage(body)):
-                    body, usage = asking, UsageFilter()
-                    headers.update({"Content-Length": str(len(body)), "Accept-Encoding": "identity"})
-            elif request.body_exists:
-                body = _upload(request, capture)
-            answer = await self._send(request.method, url, headers, body)
-        except (*_BROKEN, ValueError) as error:
-            self.problem = f"{self._upstream.origin} gave no answer: {_reason(error)}."
-            return web.json_response({"error": {"message": f"tracekit: {self.problem}", "type": "proxy"}}, status=502)
-        try:
-            return await _pass_on(request, answer, capture, usage)
+            if server and body is not None:
+                sent_ns = monotonic_ns()
+                server.write(head + body)
+                reply = await _final_reply(server)
+                if not reply and monotonic_ns() - sent_ns <= _STALE_WITHIN_NS:
+                    # The upstream was just closing this kept connection. That is the proxy's fault, so try again.
+                    self.resent += 1
+                    server = await self._pool.connect()
+                    server.write(head + body)
+                    reply = await _final_reply(server)
+            else:
+                server = server or await self._pool.connect()
+                server.write(head + (body or b""))
+                if body is None:
+                    _upload(caller, request, server, capture)
+                reply = await _final_reply(server)
+            if not reply:
+                raise NoAnswerError("it closed the connection")
+            is_whole = await _pass_on(server, reply, caller, request, capture, usage)
+            is_reusable = is_whole and reply.keeps_alive and request.is_whole.done() and request.method != b"HEAD"
+            return is_whole
+        except OSError as error:
+            self.problem = f"{self._upstream.origin} gave no answer: {reason_of(error)}."
+            return _refuse(caller, request, HTTPStatus.BAD_GATEWAY, self.problem)
         finally:
-            answer.close()  # which stops the upstream's work, unless it has ended
+            caller.source = None
+            if server and is_reusable:
+                server.source = None
+                self._pool.keep(server)
+            elif server and request.asks_for_websocket:
+                server.transport.close()
+            elif server:
+                server.transport.abort()  # which stops the upstream's work
 
-    async def _send(self, method: str, url: URL, headers: CIMultiDict[str], body: Any) -> aiohttp.ClientResponse:
-        """A kept connection that the upstream was just closing is the proxy's fault, so that request goes again."""
-        attempt, sent_ns = {"reused": False}, monotonic_ns()
-        options = {"headers": headers, "data": body, "allow_redirects": False}
-        try:
-            return await self._client.request(method, url, trace_request_ctx=attempt, **options)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            if not (attempt["reused"] and isinstance(body, bytes)) or monotonic_ns() - sent_ns > _STALE_WITHIN_NS:
-                raise
-        self.resent += 1
-        return await self._fresh_client.request(method, url, **options)
+    def _headers_for_upstream(self, request: ProxiedMessage) -> Headers:
+        headers = [(b"Host", self._upstream.authority.encode()), *_end_to_end(request)]
+        if self._upstream.userinfo and b"authorization" not in request.by_name:
+            headers.append((b"Authorization", basic_credentials(self._upstream.userinfo).encode()))
+        if request.asks_for_websocket:
+            return headers + _TO_WEBSOCKET
+        return [*headers, _IN_CHUNKS] if request.is_chunked else headers
 
-    def _target(self, request: web.Request) -> URL:
+    def _target(self, path: str, query: str) -> bytes:
         """Only the path and the query are the caller's to choose."""
-        upstream, path = self._upstream, request.rel_url.raw_path
-        api = api_at(path)
+        upstream, api = self._upstream, api_at(path)
+        lacks_v1 = path in ("/models", "/embeddings") or (api and api.path == f"/v1{path}")
         if path == "/v1" or path.startswith("/v1/"):
             path = upstream.base + path.removeprefix("/v1")
-        elif self._under_base and (path in ("/models", "/embeddings") or (api and api.path == f"/v1{path}")):
+        elif (self._under_base and lacks_v1) or path in ANTHROPIC.routes:  # some clients expect /v1 in its base URL
             path = upstream.base + path
         else:
             path = upstream.root + path
-        query = "&".join(filter(None, [request.rel_url.raw_query_string, upstream.query]))
-        return URL.build(
-            scheme=upstream.scheme, authority=upstream.authority, path=path, query_string=query, encoded=True
-        )
+        query = "&".join(filter(None, [query, upstream.query]))
+        return (f"{path}?{query}" if query else path).encode("latin-1")
 
 
-def _client(connector: aiohttp.TCPConnector, *tracing: aiohttp.TraceConfig) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=connector,
-        timeout=aiohttp.ClientTimeout(sock_connect=30),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=_ADDED_BY_CLIENT,
-        trace_configs=list(tracing),
-        **_HEADER_LIMITS,
-    )
+def _path_and_query(target: bytes) -> tuple[str, str]:
+    path, _, query = target.decode("latin-1").partition("?")
+    return path if path.startswith("/") else "/" + urlsplit(path).path.removeprefix("/"), query
+
+
+def _upload(caller: ProxyConnection, request: ProxiedMessage, server: ProxyConnection, capture: Capture | None) -> None:
+    """Sends on a body as it comes."""
+    room, in_chunks = MAX_BODY_BYTES, request.is_chunked
+
+    def send(data: bytes) -> None:
+        nonlocal room
+        if capture and (room := room - len(data)) >= 0:
+            capture.body.append(data)
+        server.write(chunked(data) if in_chunks else data)
+
+    def finish(is_whole: asyncio.Future[bool]) -> None:
+        if in_chunks and not is_whole.cancelled() and is_whole.result():
+            server.write(LAST_CHUNK)
+
+    server.source = caller
+    caller.pour(request, send)
+    request.is_whole.add_done_callback(finish)
+
+
+async def _final_reply(server: ProxyConnection) -> ProxiedMessage | None:
+    while (reply := await server.next_message()) and reply.status < 200 and not reply.asks_for_websocket:
+        pass
+    return reply
 
 
 async def _pass_on(
-    request: web.Request, answer: aiohttp.ClientResponse, capture: Capture | None, usage: UsageFilter | None
-) -> web.StreamResponse:
-    response = _Relayed(status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers))
-    response.absent = tuple(name for name in _ADDED_BY_SERVER if name not in answer.headers)
-    encoding, room = answer.headers.get("Content-Encoding", ""), MAX_BODY_BYTES
-    if usage := usage if answer.status == 200 and encoding in ("", "identity") else None:
-        response.headers.popall("Content-Length", None)
+    server: ProxyConnection,
+    reply: ProxiedMessage,
+    caller: ProxyConnection,
+    request: ProxiedMessage,
+    capture: Capture | None,
+    usage: UsageFilter | None,
+) -> bool:
+    """Gives the caller the reply. Returns whether it was whole."""
+    headers, encoding = _end_to_end(reply), reply.by_name.get(b"content-encoding", b"").decode(errors="replace")
+    if reply.status != HTTPStatus.OK or encoding not in ("", "identity"):
+        usage = None
+    has_body = request.method != b"HEAD" and reply.status not in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
+    in_chunks = False
+    if reply.status == HTTPStatus.SWITCHING_PROTOCOLS:
+        headers += _TO_WEBSOCKET
+    elif has_body and (usage or reply.length is None):
+        in_chunks = not request.is_http_1_0
+        headers = _without(headers, b"content-length") + ([_IN_CHUNKS] if in_chunks else [])
+    if reply.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        headers += _closing_notice(request)
     if capture:
-        capture.http_status, capture.reply_encoding = answer.status, storable(encoding)
-    try:
-        await response.prepare(request)
-        while data := await _next_piece(answer.content):
-            if capture and (room := room - len(data)) > 0:
-                capture.reply.append(data)
-                capture.reply_ns.append(monotonic_ns())
-            await response.write(usage.feed(data) if usage else data)
-        await response.write_eof(usage.held if usage else b"")
-    except (*_BROKEN, ValueError):
-        if request.transport and not request.transport.is_closing():
-            request.transport.close()  # a reply that broke off must not look whole
-        elif capture:
-            capture.hung_up = True
-    return response
-
-
-async def _next_piece(content: aiohttp.StreamReader) -> bytes:
-    """aiohttp reports a broken connection ahead of the bytes that came before it, which the caller is owed."""
-    try:
-        return await content.readany()
-    except _BROKEN:
-        if data := content._read_nowait(-1):
-            return data
-        raise
-
-
-async def _upload(request: web.Request, capture: Capture | None) -> AsyncIterator[bytes]:
+        capture.http_status, capture.reply_encoding = reply.status, encoding
+    caller.write(head_bytes(b"HTTP/1.1 %d %b" % (reply.status, reply.reason), headers))
+    if not has_body:
+        return True
     room = MAX_BODY_BYTES
-    async for data in request.content.iter_any():
-        if capture and (room := room - len(data)) >= 0:
-            capture.body.append(data)
-        yield data
+
+    def send(data: bytes) -> None:
+        nonlocal room
+        if capture and (room := room - len(data)) > 0:
+            capture.reply.append(data)
+            capture.reply_ns.append(monotonic_ns())
+        if usage:
+            data = usage.feed(data)
+        caller.write(chunked(data) if in_chunks else data)
+
+    caller.source = server
+    server.pour(reply, send)
+    if not await reply.is_whole:
+        return False  # without the last chunk, it does not look whole to the caller either
+    held = usage.held if usage else b""
+    caller.write(chunked(held) + LAST_CHUNK if in_chunks else held)
+    return True
 
 
-def _end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
-    dropped = _HOP_BY_HOP | {name.strip() for name in headers.get("Connection", "").lower().split(",")}
-    return CIMultiDict([(name, value) for name, value in headers.items() if name.lower() not in dropped])
+def _refuse(caller: ProxyConnection, request: ProxiedMessage, status: HTTPStatus, reason: str) -> bool:
+    body = dumps({"error": {"message": f"tracekit: {reason}", "type": "proxy"}})
+    headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
+    headers += _closing_notice(request)
+    caller.write(head_bytes(b"HTTP/1.1 %d %b" % (status, status.phrase.encode()), headers) + body)
+    return True
 
 
-def _reason(error: Exception) -> str:
-    """Never the error's own text, which can hold the URL with its query."""
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "TLS failed; SSL_CERT_FILE names a private authority"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "no such host"
-    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
+def _closing_notice(request: ProxiedMessage) -> Headers:
+    """The header that tells a caller that this request is its connection's last, if it is."""
+    is_last = not request.keeps_alive or request.is_http_1_0 or request.asks_for_websocket
+    return [(b"Connection", b"close")] if is_last else []
 
 
-async def _note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
-    context.trace_request_ctx["reused"] = True
+def _end_to_end(message: ProxiedMessage) -> Headers:
+    named = {name.strip() for name in message.by_name.get(b"connection", b"").lower().split(b",")}
+    return _without(message.headers, *_HOP_BY_HOP, *named - {b"content-length"})
 
 
-async def _drop_added_headers(_request: web.Request, response: web.StreamResponse) -> None:
-    for name in response.absent if isinstance(response, _Relayed) else ():
-        response.headers.popall(name, None)
+def _without(headers: Headers, *names: bytes) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def _discard(_data: bytes) -> None:
+    pass

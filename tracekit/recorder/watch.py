@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from tracekit.common.errors import InputError
@@ -17,10 +17,16 @@ _TICK_S = 0.05
 _GRACE_S = 3
 
 
-def watch(recording: Recording, url: str, command: Sequence[str], duration_ns: int | None, most: int | None) -> int:
+def watch(
+    recording: Recording,
+    variables: Mapping[str, str],
+    command: Sequence[str],
+    duration_ns: int | None,
+    most: int | None,
+) -> int:
     """Returns the program's exit status, or 0 if there is none or the recording ended first."""
     deadline = time.monotonic() + (duration_ns / SECOND if duration_ns else float("inf"))
-    with _running(command, url, recording) as program, _Progress(recording, in_place=not command) as progress:
+    with _running(command, variables, recording) as program, _Progress(recording, in_place=not command) as progress:
         while time.monotonic() < deadline and recording.tally.recorded != most:
             if program and (status := program.poll()) is not None:
                 return status
@@ -34,12 +40,14 @@ def watch(recording: Recording, url: str, command: Sequence[str], duration_ns: i
 
 
 @contextmanager
-def _running(command: Sequence[str], url: str, recording: Recording) -> Iterator[subprocess.Popen[bytes] | None]:
+def _running(
+    command: Sequence[str], variables: Mapping[str, str], recording: Recording
+) -> Iterator[subprocess.Popen[bytes] | None]:
     if not command:
         yield None
         return
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-    env = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, "no_proxy": direct, "NO_PROXY": direct}
+    env = {**variables, "no_proxy": direct, "NO_PROXY": direct}
     # In a group of its own, all that it starts can be ended with it; but it could not read from a terminal.
     apart = not any(map(os.isatty, (0, 1, 2)))
     try:

@@ -23,6 +23,7 @@ from tracekit.link.capture import Capture, to_call
 from tracekit.link.journal import JournalWriter
 from tracekit.link.linker import Linker
 from tracekit.trace.ids import key_of
+from tracekit.wire.apis import APIS
 
 _READ_BYTES = 1 << 16  # what a pipe holds
 _REMEMBERED_BYTES = 8 << 20  # in memory; older conversations go to the disk
@@ -39,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True):
 class RecordingCounts(msgspec.Struct):
     recorded: int = 0
     lost: int = 0
+    without_prompt: dict[str, int] = {}  # by route: the POSTs that only looked like LLM calls
     problem: str = ""
 
 
@@ -73,6 +75,8 @@ class CaptureWriter:
 
     def _record(self, capture: Capture) -> None:
         if (call := to_call(capture, self._settings.session_header)) is None:
+            route = f"{APIS[capture.api].path} (no prompt)"
+            self.tally.without_prompt[route] = self.tally.without_prompt.get(route, 0) + 1
             return
         row = self._linker.add(call, capture.number)
         if self._settings.sample < 1 and self._keyed(row["session"]) % 10**9 >= self._settings.sample * 10**9:

@@ -1,0 +1,138 @@
+"""Records live traffic into a trace."""
+
+import os
+import shlex
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from tracekit.analysis.render.view import counted
+from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.sockets import allow_open_files, listen, url_of
+from tracekit.common.terminal import notice
+from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
+from tracekit.content.anonymous import HOLDS, allowed
+from tracekit.jobs.interrupts import Interrupts
+from tracekit.link.journal import journal_of, read_journal, start_journal
+from tracekit.recorder.providers import PROVIDERS, Redirection, choose_redirection
+from tracekit.recorder.proxy import Proxy
+from tracekit.recorder.recording import Recording
+from tracekit.recorder.unrecorded import unrecorded_summary
+from tracekit.recorder.watch import watch
+from tracekit.recorder.writer import Settings
+from tracekit.trace.write import write_trace
+from tracekit.wire.urls import Url, parse_url, proxy_for
+
+DEFAULT_PORT = 8700
+
+
+def record_traffic(
+    path: Path,
+    upstream: str,
+    duration: Time | None,
+    *,
+    command: Sequence[str] = (),
+    port: int | None = None,
+    host: str = "127.0.0.1",
+    max_requests: int | None = None,
+    sample: Factor = 1,
+    session_header: str | None = None,
+    add_usage: bool = False,
+    no_text: bool = False,
+) -> None:
+    url, journal = parse_url(upstream, "--upstream"), journal_of(path)
+    proxy_for(url)  # which refuses an HTTPS_PROXY that cannot be used
+    duration_ns = None if duration is None else parse_time(duration, "--duration")
+    if (share := parse_factor(sample, "--sample")) > 1:
+        raise InputError(f"--sample: {sample!r} is more than all of it. Write it like 10% or 0.1.")
+    if max_requests is not None and not 1 <= max_requests < 2**63:
+        raise InputError(f"--max-requests: {max_requests} is out of range. Give a count of 1 or more.")
+    command = shlex.split(command) if isinstance(command, str) else command
+    origin: dict[str, object] = {"command": "record", "text": not no_text, "sample": share}
+    origin |= {} if no_text else {"upstream": url.origin, "began_unix_s": int(time.time())}
+    settings = Settings(str(journal), not no_text, share, max_requests, session_header)
+
+    port = (0 if command else DEFAULT_PORT) if port is None else port
+    with listen(host, port) as listener, Interrupts() as interrupts:
+        if url.port == listener.getsockname()[1] and url.host in (host, "localhost", "127.0.0.1", "::1", "0.0.0.0"):
+            raise InputError("--upstream is the recorder's own address. Choose another --port.")
+        redirection = choose_redirection(url, os.environ) if command else Redirection(list(PROVIDERS))
+        _start_journal(journal, origin)
+        allow_open_files()
+        address = url_of(listener)
+        make_proxy = partial(
+            Proxy, url, under_base=url.base in upstream, add_usage=add_usage, unverified=redirection.unverified
+        )
+        recording = Recording(settings, make_proxy)
+        try:
+            recording.start(listener)
+            notice(f"Recording what goes to {url!r}." + ("" if command else " Stop with Ctrl-C."))
+            _announce(redirection, address, url)
+            status = watch(recording, redirection.variables(address), command, duration_ns, max_requests)
+            interrupts.defer_first()
+        finally:
+            sealed = _seal(recording, journal, path, origin)
+    if interrupts.came:
+        raise KeyboardInterrupt
+    if status:
+        raise TracekitError(f"{command[0]} ended with status {status}.")
+    if not sealed:
+        raise TracekitError("Nothing was recorded. The app must use the recorder's address as its base URL.")
+
+
+def _announce(redirection: Redirection, address: str, upstream: Url) -> None:
+    for provider in PROVIDERS:
+        variable = provider.url_variables[0]
+        if provider in redirection.recorded:
+            notice(f"  {variable}={address}{provider.base_path}")
+        else:
+            notice(
+                f"  {variable} is left as it is, so that its key stays with its own provider."
+                f" To record those calls too, set it to {upstream.origin}."
+            )
+
+
+def _start_journal(journal: Path, origin: dict[str, object]) -> None:
+    try:
+        start_journal(journal, origin)
+    except FileExistsError:
+        raise InputError(
+            f'{journal} holds an unfinished recording. Save it with "tracekit import {journal}" and delete it,'
+            " or name another output with -o."
+        ) from None
+
+
+def _seal(recording: Recording, journal: Path, path: Path, origin: dict[str, object]) -> bool:
+    """Turns the journal into the trace, unless it is empty."""
+    try:
+        recording.stop()
+        if lost := recording.tally.lost + recording.dropped:
+            notice(f"Requests not recorded: {lost:,}. {recording.tally.problem}")
+        if (rows := read_journal(journal)).height:
+            write_trace(rows if origin["text"] else allowed(rows), path, origin)
+    except BaseException:
+        notice(f'The recording is safe in {journal}. "tracekit import {journal}" makes a trace of it.')
+        raise
+    journal.unlink()
+    if unrecorded := recording.proxy.unrecorded.counts + Counter(recording.tally.without_prompt):
+        notice(unrecorded_summary(unrecorded))
+    if resent := recording.proxy.resent:
+        notice(f"Requests sent again, as the upstream closed a kept connection without answering: {resent:,}.")
+    if not rows.height:
+        notice(f"No LLM request was recorded, so {path} was not written.")
+        return False
+    others = rows.filter(pl.col("status") != "ok")["status"].value_counts(sort=True).rows()
+    notice(f"Wrote {path}: {size_of(rows)}" + "".join(f", {count:,} {status}" for status, count in others) + ".")
+    if guessed := rows.filter(status="ok", tokens_source="estimate").height:
+        notice(f"Replies without token counts, which are estimated: {guessed:,}. --add-usage asks for the counts.")
+    notice('It holds all the text; "tracekit anonymize" removes that.' if origin["text"] else f"It holds only {HOLDS}.")
+    return True
+
+
+def size_of(rows: pl.DataFrame) -> str:
+    span = format_time(rows.select(pl.max("arrival_ns")).item())
+    return f"{counted(rows.height, 'request')} in {counted(rows['session'].n_unique(), 'session')} over {span}"
