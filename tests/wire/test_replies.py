@@ -113,6 +113,13 @@ def test_placeholder_and_provisional_usage_is_unknown():
         ("chat", [delta(content="a"), b"data: [DONE]\n\n"], "cut_stream"),
         ("chat", [delta("stop", content="a"), delta(index=1, content="b")], "cut_stream"),
         ("chat", [delta("abort", content="a")], "aborted"),
+        ("chat", [delta("network_error")], "aborted"),
+        ("chat", [delta("something_new")], "aborted"),
+        ("chat", [delta(content="a", tokens=1), delta(content="b", tokens=2), b"data: [DONE]\n\n"], "cut_stream"),
+        ("chat", [b'data: {"choices": [{"de: ping\n\n', delta("stop", content="a")], "broken_event"),
+        ("chat", [b'data: : ping\n\n{"choices": []}\n\n', delta("stop", content="a")], "broken_event"),
+        ("responses", [b'{"status": "queued", "output": []}'], "queued"),
+        ("messages", [{"type": "message_stop"}], "cut_stream"),
         ("chat", [b"<html>Bad gateway</html>"], "bad_reply"),
         ("generate", [{"text": "", "meta_info": {"finish_reason": {"type": "abort"}}}], "aborted"),
         ("messages", [b'event: error\ndata: {"type": "error", "error": {"message": "x"}}\n\n'], "error_frame"),
@@ -123,6 +130,102 @@ def test_placeholder_and_provisional_usage_is_unknown():
 )
 def test_a_200_is_not_a_success(api, pieces, kind):
     assert read(api, *pieces)[0].fault()[0] == kind
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [
+            delta(content="a"),
+            {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1}},
+            b"data: [DONE]\n\n",
+        ],
+        [delta("something_new", content="a")],
+        [delta("stop")],
+        [b"data: ping\n\n", delta("stop", content="a")],
+    ],
+)
+def test_an_unusual_ending_can_be_a_success(pieces):
+    assert read("chat", *pieces)[0].fault() is None
+
+
+def test_usage_is_found_inside_a_choice_and_a_zero_after_output_is_no_count():
+    last = {"choices": [{"delta": {}, "finish_reason": "stop", "usage": {"prompt_tokens": 7, "completion_tokens": 0}}]}
+    reply = read("chat", delta(content="a"), last)[0].reply
+    assert (reply.input_tokens, reply.output_tokens) == (7, None)
+
+
+def piece(arguments, name=None, **fields):
+    return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [piece("{", "f", index=0, id="a"), piece("[", "g", index=1, id="b"), piece("}", index=0), piece("]", index=1)],
+        [piece("{", "f", index=0, id="a"), piece("}", index=0), piece("[", "g", index=0, id="b"), piece("]", index=0)],
+        [piece("{", "f", id="a"), piece("[", "g", id="b"), piece("}", id="a"), piece("]", id="b")],
+        [piece("{", "f", index=0, id="a"), piece("}", index=0, id="x"), piece("[]", "g", index=1, id="b")],
+        [piece("{}", "f", index=0), piece("[]", "g", index=0)],
+    ],
+)
+def test_parallel_calls_are_told_apart_however_they_are_numbered(pieces):
+    calls = read("chat", *pieces)[0].reply.tool_calls.values()
+    assert [(call.name, "".join(call.arguments)) for call in calls] == [("f", "{}"), ("g", "[]")]
+
+
+def test_a_custom_tool_call_goes_back_as_it_came():
+    call = {"id": "a", "type": "custom", "custom": {"name": "patch", "input": "*** Begin"}}
+    assert read("chat", delta(tool_calls=[call]))[0].reply.messages()[0]["tool_calls"] == [call]
+
+
+def test_items_are_kept_where_the_last_event_has_none():
+    item = {"type": "function_call", "call_id": "a", "name": "shell", "arguments": "{}"}
+    done = {"type": "response.output_item.done", "output_index": 0, "item": item}
+    body, chunks = read("responses", done, {"type": "response.completed", "response": {"output": []}})
+    assert (body.reply.messages(), chunks[0][:2], body.reply.all_output()) == ([item], ("tool", "{}"), "shell{}")
+
+
+def test_a_compaction_is_a_reply():
+    summary = {"type": "compaction", "encrypted_content": "x"}
+    whole = {"object": "response.compaction", "output": [{"role": "user"}, summary], "usage": {"output_tokens": 30}}
+    body, _ = read("responses", json.dumps(whole).encode())
+    assert (body.fault(), body.reply.messages(), body.reply.output_tokens) == (None, [summary], 30)
+
+
+def block(**fields):
+    return {"type": "content_block_delta", "index": 0, "delta": fields}
+
+
+def thinking_reply(thoughts, counted):
+    """300 tokens of thinking, of which `thoughts` are sent, and 40 of text."""
+    usage = {"output_tokens": 340, "output_tokens_details": {"thinking_tokens": counted}}
+    frames = [*[block(thinking=" hmm")] * thoughts, block(signature="s"), *[block(text=" word")] * 40]
+    return read("messages", *frames, {"type": "message_delta", "usage": usage})[0].reply
+
+
+@pytest.mark.parametrize(
+    ("thoughts", "counted", "hidden", "first_chunk"),
+    [
+        (300, 300, 0, 1),
+        (300, None, 0, 1),
+        (0, 300, 300, 1),
+        (10, 300, 300, 1),
+        (0, None, None, None),
+        (10, None, None, None),
+    ],
+)
+def test_thinking_that_is_left_out_or_summed_up_is_hidden_or_unknown(thoughts, counted, hidden, first_chunk):
+    reply = thinking_reply(thoughts, counted)
+    assert (reply._hidden_tokens, reply.first_chunk_tokens(340)) == (hidden, first_chunk)
+    assert reply.signed == [{"type": "thinking", "thinking": " hmm" * thoughts, "signature": "s"}]
+
+
+def test_a_reasoning_summary_is_not_the_reasoning():
+    usage = {"output_tokens": 12, "output_tokens_details": {"reasoning_tokens": 10}}
+    summary = {"type": "response.reasoning_summary_text.delta", "delta": "a long summary of a little reasoning"}
+    reply = read("responses", summary, {"type": "response.completed", "response": {"usage": usage}})[0].reply
+    assert reply.hidden_tokens == 10
 
 
 def test_an_http_error_gives_the_servers_words():

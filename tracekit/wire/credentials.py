@@ -10,16 +10,15 @@ from typing import Any
 
 from tracekit.common.jsonio import dumps, loads
 
+# Names are matched in snake case. Some words tell wherever they stand, and others only as the last.
 _SECRET_NAME = re.compile(
-    r"""(^|_)(
-        secrets? | password | passwd | passphrase | credentials? | auth | authori[sz]ation | authentication | oauth
-        | cookies? | bearer | jwt | headers | connection_string | user_config
-        | (api|access|auth|secret|private|subscription|license|master|account|client|virtual|functions)_?keys?(_id)?
-        | (?<!_eos_|_bos_|_pad_|_unk_)(?<!^eos_|^bos_|^pad_|^unk_)(?<!stop_)(?<!start_)(?<!end_)(access|auth|api)?token
-    )$ | ^aws_""",
-    re.VERBOSE,
+    r"(^|_)(secrets?|password|passwd|passphrase|credentials?|authori[sz]ation|api_?keys?|access_?key)(_|$)"
+    r"|(^|_)(auth|authentication|oauth|cookies?|bearer|jwt|headers?|key|(access|auth|api)?token)$"
+    r"|(^|_)(connection_string|user_config)$|^aws_"
 )
-_SECRET_PARAMETERS = ("key", "sig", "signature", "x_amz_signature", "x_goog_signature", "code")
+_HARMLESS_KEY = re.compile(r"(cache|extra|routing|affinity|partition|idempotency)_key$")
+_MODEL_TOKEN = re.compile(r"<.*>|\[.*\]")  # such as an eos_token
+_SECRET_PARAMETERS = ("sig", "signature", "x_amz_signature", "x_goog_signature", "code")
 _SECRET_VALUE = re.compile(r"(Bearer|Basic) [\w.~+/=-]{12,}|(sk-|ghp_|github_pat_|xox[abp]-|hf_|AIza)[\w-]{20,}")
 _URL = re.compile(r"([a-z][a-z0-9+]*://)([^/?#\s]*@)?([^?#\s]*)(?:\?([^#\s]*))?(#\S*)?")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
@@ -31,15 +30,14 @@ _TEXT_FIELDS = (
 )
 # In an object that has a name, such as a tool or a call, these hold its schema or what the model wrote.
 _WRITTEN_FIELDS = frozenset(
-    ["parameters", "input_schema", "output_schema", "input", "arguments", "args", "input_examples"]
+    ["parameters", "input_schema", "output_schema", "input_examples", "input", "arguments", "action", "actions"]
 )
 _SCHEMA_FIELDS = frozenset(["schema", "json_schema", "guided_json", "structured_outputs", "logprobs", "top_logprobs"])
 _DEEPEST = 64
 
 MAY_HOLD_CREDENTIALS = (
-    r"(?i)(secrets?|passw(or)?d|passphrase|credentials?|auth|ation|cookies?|bearer|jwt|headers|string|config"
-    r'|keys?|key.?id|token)"\s*:|"aws|"(bearer |basic |sk-|ghp_|github_pat_|xox|hf_|aiza)'
-    r'|"[a-z0-9+]+:\\?/\\?/[^"\s]*[@?]'
+    r"(?i)(secret|passw|passphrase|credential|auth|cookie|bearer|jwt|header|key|token|connection.?string|user.?config)"
+    r'[\w. -]*"\s*:|"aws|[:,\[]\s*"(bearer |basic |sk-|ghp_|github_pat_|xox|hf_|aiza|[a-z0-9+]+:\\?/\\?/[^"\s]*[@?])'
 )
 """JSON that does not match this holds none. It lets polars pass over nearly all of a trace."""
 
@@ -92,13 +90,14 @@ def _is_credential(name: str, value: Any) -> bool:
     if not value or type(value) not in (str, dict, list):
         return False
     if _is_secret_name(name):
-        return True
+        return not (type(value) is str and name.lower().endswith("token") and _MODEL_TOKEN.fullmatch(value))
     return type(value) is str and name not in _TEXT_FIELDS and _SECRET_VALUE.fullmatch(value) is not None
 
 
 @lru_cache(maxsize=4096)
 def _is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(_snake_case(name)) is not None
+    name = _snake_case(name)
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_KEY.search(name)
 
 
 def _snake_case(name: str) -> str:

@@ -32,6 +32,7 @@ from tracekit.wire.values import flag, mapping, mappings, present, string
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _AGENT_MESSAGE = "agent_message"  # what one of Codex's agents says to another
+_CIPHERTEXT = "gAAAA"  # how a Fernet token begins
 _TOOLS_THAT_DO_NOT_ACT = (
     *("function", "custom", "namespace", "tool_search", "clock"),
     *("local_shell", "apply_patch", "computer", "computer_use_preview"),  # the app runs these
@@ -375,6 +376,8 @@ def _read_part(part: Json) -> list[Part]:
         return [Media("image", url)]
     if url := string(part.get("file_data")) or string(part.get("file_url")):
         return [Media("file", url)]
+    if (text := string(part.get("encrypted_content"))) and not text.startswith(_CIPHERTEXT):
+        return [Text(text)]  # Codex puts plain text there for every provider but OpenAI
     return [Text(string(part.get("refusal"))) if part.get("type") == "refusal" else parts.other(part, "content")]
 
 
