@@ -4,6 +4,8 @@ import re
 import polars as pl
 import pytest
 
+from tracekit.trace.read import read_trace
+from tracekit.trace.write import write_trace
 from tracekit.wire.credentials import MAY_HOLD_CREDENTIALS, without_credentials
 
 KEY = "SECRET" + "x" * 20
@@ -61,3 +63,19 @@ def test_the_rest_of_an_object_and_of_a_url_stays():
 def test_an_ordinary_message_is_passed_over_without_being_parsed():
     message = {"role": "tool", "content": json.dumps({"token": "a", "url": "https://host/?a"})}
     assert not re.search(MAY_HOLD_CREDENTIALS, json.dumps(message))
+
+
+def test_a_stored_trace_is_read_and_written_without_its_credentials(tmp_path, capsys):
+    offer = {"role": "developer", "json": json.dumps(LEAKS[-2]["input"][0]), "blocks": None, "reply_to": None}
+    stored = {
+        "options": json.dumps({"api_key": KEY, "n": 1}),
+        "tools": json.dumps(LEAKS[-5]["tools"]),
+        "added": [offer],
+    }
+    plain = {"options": None, "tools": None, "added": None}
+    rows = [row | {"arrival_ns": 0, "input_tokens": 9, "output_tokens": 1} for row in (stored, plain)]
+    pl.DataFrame(rows).write_parquet(tmp_path / "old.parquet")
+    write_trace(pl.DataFrame(rows), tmp_path / "new.parquet", {})
+    for found in (read_trace(tmp_path / "old.parquet"), pl.read_parquet(tmp_path / "new.parquet")):
+        assert KEY not in str(found.rows()) and found["options"].to_list() == ['{"n":1}', None]
+    assert capsys.readouterr().err.count("credentials in api_key, authorization, headers.") == 2

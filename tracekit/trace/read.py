@@ -16,6 +16,8 @@ import pyarrow.parquet as pq
 from tracekit.common.errors import InputError, require_utf8
 from tracekit.common.limits import MAX_TIME_NS
 from tracekit.common.outputs import StrPath
+from tracekit.common.terminal import notice
+from tracekit.trace.credentials import rows_without_credentials
 from tracekit.trace.graph import Edges, Positions, first_alike, first_connected, on_a_cycle, positions_of
 from tracekit.trace.history import added_column
 from tracekit.trace.ids import Ints, key_of, mix
@@ -45,6 +47,7 @@ class Trace:
 
     def __init__(self, source: TraceSource, name: str | None = None) -> None:
         self._source = source
+        self._credentials: set[str] = set()  # the names of the fields that have been taken out
         self.name = name or ("the trace" if isinstance(source, pl.DataFrame) else str(source))
         with self.reading():
             if isinstance(source, pl.DataFrame):
@@ -91,6 +94,7 @@ class Trace:
             interarrival_ns=pl.col("arrival_ns") - pl.col("arrival_ns").shift(fill_value=before),
         )
         check_content(rows, self.name)
+        rows = self._without_credentials(rows)
         return self._with_generated(rows, start) if generate and rows["added"].has_nulls() else rows
 
     def check_prompts(self) -> None:
@@ -129,6 +133,14 @@ class Trace:
             raise InputError(
                 f'{self.name} is not a whole Parquet trace ({reason}). Convert other formats with "tracekit import".'
             ) from None
+
+    def _without_credentials(self, rows: pl.DataFrame) -> pl.DataFrame:
+        found: set[str] = set()
+        rows = rows_without_credentials(rows, found)
+        if new := sorted(found - self._credentials):
+            notice(f"{self.name}: left out the credentials in {', '.join(new)}.")
+            self._credentials |= found
+        return rows
 
     def _read_origin(self, path: Path) -> dict[str, Any]:
         if path.is_dir():
