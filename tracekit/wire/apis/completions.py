@@ -3,25 +3,11 @@
 from typing import Any, ClassVar
 
 from tracekit.common.jsonio import Json
-from tracekit.wire import plain
 from tracekit.wire.apis.base import Api, Encoded, Lose, Parts
-from tracekit.wire.apis.chat import SAMPLING, ChatReply
+from tracekit.wire.apis.chat import SAMPLING
+from tracekit.wire.apis.chat_reply import CompletionsReply
 from tracekit.wire.conversation import Media, Message, Part, Reasoning, Settings, Text, ToolCall, ToolResult, lines_of
-from tracekit.wire.reply import NOTHING, Output
 from tracekit.wire.values import string
-
-
-class CompletionsReply(ChatReply):
-    read_plain = staticmethod(plain.completions)
-
-    def read_choice(self, choice: Json, keep: bool) -> Output:
-        text = string(choice.get("text"))
-        if text and keep:
-            self.text.append(text)
-        return ("text", text) if text else NOTHING
-
-    def messages(self) -> list[Any]:
-        return ["".join(self.text)]
 
 
 class PromptApi(Api):

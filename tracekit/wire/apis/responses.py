@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tracekit.common.jsonio import Json, dumps
-from tracekit.wire import plain
 from tracekit.wire.apis import parts
 from tracekit.wire.apis.base import Encoded, Lose, Parts, SystemFieldApi
 from tracekit.wire.apis.chat import read_format, write_function
+from tracekit.wire.apis.responses_reply import ResponsesReply, name_of, reasoning_of
 from tracekit.wire.conversation import (
     Media,
     Message,
@@ -27,114 +27,14 @@ from tracekit.wire.conversation import (
     lines_of,
 )
 from tracekit.wire.profiles import Profile
-from tracekit.wire.reply import DONE, NOTHING, Output, Reply, StreamedCall
 from tracekit.wire.values import flag, mapping, mappings, present, string
 
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _AGENT_MESSAGE = "agent_message"  # what one of Codex's agents says to another
 _CIPHERTEXT = "gAAAA"  # how a Fernet token begins
 _TOOLS_THAT_DO_NOT_ACT = (
     *("function", "custom", "namespace", "tool_search", "clock"),
     *("local_shell", "apply_patch", "computer", "computer_use_preview"),  # the app runs these
 )
-
-
-class ResponsesReply(Reply):
-    read_plain = staticmethod(plain.responses)
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._items: list[Json] = []
-        self._status = ""
-
-    def read_frame(self, frame: Json) -> Output:
-        kind, delta = frame.get("type"), string(frame.get("delta"))
-        if delta:
-            if kind == "response.output_text.delta":
-                self.text.append(delta)
-                return "text", delta
-            if kind == "response.refusal.delta":
-                self.refusal.append(delta)
-                return "text", delta
-            if kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
-                self.reasoning.append(delta)
-                self.reasoning_is_summary = "summary" in kind
-                return "reasoning", delta
-            if kind in ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta"):
-                key = frame.get("output_index", next(reversed(self.tool_calls), None))
-                self.tool_calls.setdefault(key, StreamedCall("", "")).arguments.append(delta)
-                return "tool", delta
-        elif kind == "response.output_item.added" and _is_call(frame["item"]):
-            return "tool", self._open_call(frame["item"], frame.get("output_index", len(self.tool_calls))).name
-        elif kind == "response.output_item.done":
-            return self._close_item(dict(frame["item"]), frame.get("output_index"))
-        elif kind == "response.created":
-            self.response_id = string(frame["response"].get("id")) or None
-        elif kind == "error":
-            self.error = frame
-            return "error", ""
-        elif kind in _ENDINGS:
-            self.done = True
-            self._read_ending({"status": kind.removeprefix("response."), **(frame.get("response") or {})})
-            return DONE
-        return NOTHING
-
-    def read_whole(self, body: Json) -> None:
-        if body.get("object") == "response.compaction":  # its output repeats the user's messages
-            summaries = [item for item in mappings(body.get("output")) if "role" not in item]
-            body = {"status": "completed", **body, "output": summaries}
-        self._read_ending(body)
-        for index, item in enumerate(self._items):
-            if _is_call(item):
-                self._open_call(item, index)
-            elif item.get("type") != "reasoning":
-                self.text.append(parts.text_of(item))
-            elif reasoning := _reasoning_of(item):
-                self.reasoning.append(reasoning)
-                self.reasoning_is_summary = not item.get("content")
-
-    def _open_call(self, item: Json, key: object) -> StreamedCall:
-        arguments = [string(item.get("arguments")) or string(item.get("input"))]
-        is_free_text = item["type"] == "custom_tool_call"
-        call = self.tool_calls[key] = StreamedCall(string(item.get("call_id")), _name_of(item), arguments, is_free_text)
-        return call
-
-    def _close_item(self, item: Json, key: object) -> Output:
-        """Codex's backend gives the items only here. A call may come whole, with no delta before it."""
-        self._items.append(item)
-        if not _is_call(item):
-            return NOTHING
-        same_id = (at for at, call in self.tool_calls.items() if call.id == item.get("call_id"))
-        key = key if key in self.tool_calls else next(same_id, len(self.tool_calls) if key is None else key)
-        was_streamed = key in self.tool_calls and any(self.tool_calls[key].arguments)
-        arguments = "" if was_streamed else self._open_call(item, key).arguments[0]
-        return ("tool", arguments) if arguments else NOTHING
-
-    def _read_ending(self, response: Json) -> None:
-        self.response_id = string(response.get("id")) or self.response_id
-        self.error = response.get("error") or self.error
-        self._status = string(response.get("status"))
-        if not self.is_queued:
-            self.finish_reason = (
-                string(mapping(response.get("incomplete_details")).get("reason")) or self._status or None
-            )
-        self._items = mappings(response.get("output")) or self._items
-        self.signed = [item for item in self._items if item.get("encrypted_content")]
-        self.take_usage(response.get("usage"))
-
-    @property
-    def is_queued(self) -> bool:
-        return self._status in ("queued", "in_progress")
-
-    def messages(self) -> list[Any]:
-        items = list(self._items)
-        if (
-            self.text
-            and not any(item.get("role") or item.get("type") == "message" for item in items)
-            and any(self.text)
-        ):
-            items.append({"role": "assistant", "content": "".join(self.text)})
-        return items or [{"role": "assistant", "content": ""}]
 
 
 class Responses(SystemFieldApi):
@@ -186,13 +86,13 @@ class Responses(SystemFieldApi):
         if kind in ("", "message", _AGENT_MESSAGE) or ("role" in message and "content" in message):
             return parts.read_content(message.get("content"), _read_part)
         if kind == "reasoning":
-            return [Reasoning(_reasoning_of(message), bool(message.get("encrypted_content")))]
+            return [Reasoning(reasoning_of(message), bool(message.get("encrypted_content")))]
         if kind == "custom_tool_call":
-            return [free_text_call(call_id, _name_of(message), string(message.get("input")))]
+            return [free_text_call(call_id, name_of(message), string(message.get("input")))]
         if kind.endswith("_call") and (call_id or kind == "function_call"):  # the app's own tools, such as local_shell
             given = message.get("arguments") or message.get("action") or message.get("operation") or {}
             arguments = given if isinstance(given, str) else dumps(given).decode()
-            return [ToolCall(call_id, _name_of(message) or kind.removesuffix("_call"), arguments)]
+            return [ToolCall(call_id, name_of(message) or kind.removesuffix("_call"), arguments)]
         if kind.endswith("_output"):
             return [ToolResult(call_id or string(message.get("id")), _read_output(message))]
         return [parts.other(message, "items")]
@@ -247,7 +147,7 @@ class Responses(SystemFieldApi):
             options.pop(name, None)
         choice = mapping(options.get("tool_choice"))
         if choice.get("type") in ("function", "custom"):
-            settings.required_tool = _name_of(options.pop("tool_choice"))
+            settings.required_tool = name_of(options.pop("tool_choice"))
         elif options.get("tool_choice") in ("auto", "none", "required"):
             settings.tool_choice = options.pop("tool_choice")
         return settings
@@ -286,7 +186,7 @@ class Responses(SystemFieldApi):
     def with_reply(self, message: Any, text: str | None, reasoning: str | None = None) -> Any:
         if mapping(message).get("type") != "reasoning":
             return super().with_reply(message, text)
-        if reasoning is None or not _reasoning_of(message):
+        if reasoning is None or not reasoning_of(message):
             return message
         field, kind = ("content", "reasoning_text") if message.get("content") else ("summary", "summary_text")
         return message | {field: [{"type": kind, "text": reasoning}]}
@@ -303,7 +203,7 @@ class Responses(SystemFieldApi):
             return message
         return (
             {name: value for name, value in message.items() if name != "encrypted_content"}
-            if _reasoning_of(message)
+            if reasoning_of(message)
             else None
         )
 
@@ -345,21 +245,8 @@ class Responses(SystemFieldApi):
         return role == self.system_role
 
 
-def _is_call(item: Json) -> bool:
-    return item.get("type") in ("function_call", "custom_tool_call")
-
-
-def _name_of(tool: Json) -> str:
-    """A tool's or a call's name, with its namespace as vLLM writes it."""
-    return "__".join(filter(None, [string(tool.get("namespace")), string(tool.get("name"))]))
-
-
-def _reasoning_of(item: Json) -> str:
-    return "".join(string(part.get("text")) for part in mappings(item.get("content") or item.get("summary")))
-
-
 def _read_tool(tool: Json) -> list[Tool | Other]:
-    name, description = _name_of(tool), string(tool.get("description")) or None
+    name, description = name_of(tool), string(tool.get("description")) or None
     match tool.get("type"):
         case "function":
             deferred = [Other("the deferred loading of tools")] if tool.get("defer_loading") else []
