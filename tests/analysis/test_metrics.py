@@ -24,7 +24,7 @@ def test_gate_wait_and_lateness_are_in_ttft_from_due_and_not_in_ttft():
     ("columns", "tpot_ms"),
     [
         ({"output_tokens": 12, "first_chunk_tokens": 4, "output_chunks": 3}, 10),
-        ({"output_tokens": 105, "hidden_tokens": 100}, 20),
+        ({"output_tokens": 105, "hidden_tokens": 100, "output_chunks": 5}, 20),
         ({"output_tokens": 18, "choices": 2}, 10),
         ({"output_tokens": 12, "output_chunks": 1}, None),
         ({"output_tokens": 1, "output_chunks": 2}, None),

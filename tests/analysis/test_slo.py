@@ -1,12 +1,14 @@
 import math
 
 import numpy as np
+import polars as pl
 import pytest
 
-from testbed.queues import even_chunks, requests
+from testbed.queues import batching, even_chunks, poisson, requests, slots
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import chunk_sample_of
-from tracekit.analysis.slo import check_slos, parse_slos
+from tracekit.analysis.metric_table import JUDGED
+from tracekit.analysis.slo import can_still_be_met, check_slos, parse_slos
 from tracekit.common.errors import InputError
 
 DUE = np.arange(100.0)
@@ -97,3 +99,59 @@ def test_the_worst_window_is_where_the_slow_requests_are():
 def test_an_slo_on_a_latency_that_is_unknown_is_missed():
     (result,) = check(requests([0], [0], [1], first_token_ns=None), "ttft_p99<1s")
     assert (result.value, result.met, result.unknown) == (math.inf, False, 1)
+
+
+def test_a_log_that_lacks_requests_meets_no_slo():
+    (result,) = check_slos(requests(DUE, DUE + 0.1, DUE + 1), parse_slos("ttft_p50<1s"), is_whole=False)
+    assert (result.value, result.met) == (100, False)
+
+
+def test_a_run_is_past_saving_once_too_many_were_slow():
+    five_slow = requests(DUE, DUE + np.where(DUE >= 95, 0.9, 0.1), DUE + 1)
+    for texts in (["ttft_p99<500ms"], ["ttft<500ms", "goodput>99%"]):
+        assert [can_still_be_met(five_slow, parse_slos(texts), to_come) for to_come in (300, 500)] == [False, True]
+
+
+def _later(*names):
+    return {name: pl.col(name) + 300_000_000 for name in names}
+
+
+_TOKEN_TIMES = ("first_token_ns", "first_answer_ns", "last_token_ns")
+HARMS = {
+    "fails": {"status": pl.lit("failed"), "error_kind": pl.lit("http_500")},
+    "fails on this side": {"status": pl.lit("failed"), "error_kind": pl.lit("client_ports")},
+    "is skipped": {"status": pl.lit("skipped"), "error_kind": pl.lit("parent_failed")},
+    "is not streamed": dict.fromkeys([*_TOKEN_TIMES, "longest_stall_ns"]) | {"output_chunks": 0},
+    "never answers": {"first_answer_ns": None},
+    "has no usage": {"output_tokens": None},
+    "is buffered": {"buffered": True, "tpot_ns": None},
+    "is delayed": _later(*_TOKEN_TIMES, "end_ns"),
+}
+
+
+def _some_run(rng, kind):
+    """`kind` is a count of slots, or 0 for a batching engine."""
+    due, tokens = poisson(rng, 8, 90), rng.integers(3, 60, 90)
+    if not kind:
+        rows = batching(due, tokens)
+    else:
+        rows = slots(due, rng.exponential(0.1 * kind, 90), kind, output_tokens=tokens, output_chunks=tokens)
+    stall = (pl.col("end_ns") - pl.col("first_token_ns")) // (pl.col("output_chunks") - 1)
+    return rows.with_columns(longest_stall_ns=stall, buffered=pl.lit(None, pl.Boolean), tpot_ns=0.0)
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_harm_to_any_requests_never_turns_a_missed_slo_into_a_met_one(harm):
+    rng = np.random.default_rng(list(HARMS).index(harm))
+    for kind in rng.permutation([1, 8, 0])[:2].tolist():
+        rows = _some_run(rng, kind)
+        # Each limit is just under what the run achieved, so the least help would show.
+        names = [f"{name}_{statistic}" for name in JUDGED for statistic in ("mean", "p90")]
+        achieved = check(rows, *(f"{name}<1ms" for name in names))
+        missed = [f"{name}<{result.value * 0.999:.6f}ms" for name, result in zip(names, achieved, strict=True)]
+        missed += [f"{name}<{rows.select(JUDGED[name].ms.quantile(0.8)).item():.6f}ms" for name in ("ttft", "tpot")]
+        missed.append("goodput>90%")
+        slowest = pl.any_horizontal(ms > ms.quantile(0.6) for ms in (metrics.ttft_ms(), metrics.tpot_ms()))
+        for chosen in (slowest, pl.lit(pl.Series(rng.random(90) < 0.2))):
+            changes = {name: pl.when(chosen).then(value).otherwise(name) for name, value in HARMS[harm].items()}
+            assert [result.slo for result in check(rows.with_columns(**changes), *missed) if result.met] == []

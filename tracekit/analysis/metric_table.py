@@ -11,6 +11,7 @@ from typing import ClassVar, Literal
 import polars as pl
 
 from tracekit.analysis import metrics
+from tracekit.analysis.tpot import has_later_tokens, is_buffered
 from tracekit.common.errors import InputError
 from tracekit.content.hits import HitTokens, ideal_hits, ratio, seen_hits
 
@@ -30,6 +31,7 @@ class Latency:
     judged: bool = True  # an SLO or a gate can name it; the others only describe the run
     ends_at: str | None = None  # the column at which a user's wait for it ends, if it is a wait
     applies: pl.Expr | None = None  # false for a request that has no such latency, as opposed to an unknown one
+    doubtful: pl.Expr | None = None  # true where what was seen may flatter the server, so that it counts as unknown
     compared: tuple[str, ...] = ()  # the statistics that compare shows
     headline: bool = False  # it is in every table of groups or steps, and has a chart over time
 
@@ -42,6 +44,8 @@ class Latency:
         """As a waiting user counts it: from when the request was due, and infinite if it was lost. Null if unknown."""
         # A request that was cut off may have got this far, unless this is its end.
         is_known = metrics.is_ok() | (metrics.is_cut_off() & pl.lit(self.ends_at not in (None, "end_ns")))
+        if self.doubtful is not None:
+            is_known &= ~self.doubtful
         value = metrics.between_ms("due_ns", self.ends_at) if self.ends_at else self.ms
         return pl.when(metrics.is_lost()).then(math.inf).when(is_known).then(value).alias(self.key)
 
@@ -137,7 +141,6 @@ class Cost:
 Metric = Latency | Share | Rate | Cost
 
 _TAILS = ("p50", "p90", "p99")
-_has_later_tokens = metrics.has_later_tokens()
 
 
 def _hits(name: str, title: str, tokens: HitTokens, *, judged: bool = False) -> Share:
@@ -153,9 +156,9 @@ _OUTPUT = Rate("output_tokens_per_s", "tokens/s out", pl.col("output_tokens"))
 _TABLE: tuple[Metric, ...] = (
     Latency("ttft", "TTFT", metrics.ttft_ms(), ends_at="first_token_ns", compared=_TAILS, headline=True),
     Latency("answer", "First answer token", metrics.answer_ms(), ends_at="first_answer_ns"),
-    Latency("tpot", "TPOT", metrics.tpot_ms(), applies=_has_later_tokens, compared=_TAILS, headline=True),
+    Latency("tpot", "TPOT", metrics.tpot_ms(), applies=has_later_tokens(), compared=_TAILS, headline=True),
     Latency("itl", "ITL", metrics.itl_ms(), per="chunk", compared=("p99",)),
-    Latency("stall", "Longest stall", metrics.stall_ms(), applies=_has_later_tokens),
+    Latency("stall", "Longest stall", metrics.stall_ms(), applies=has_later_tokens(), doubtful=is_buffered()),
     Latency("e2e", "E2E", metrics.e2e_ms(), ends_at="end_ns", compared=(*_TAILS, "mean"), headline=True),
     Latency("session", "Session", metrics.session_ms(), per="session", judged=False),
     Latency("gate_wait", "Gate wait", metrics.gate_wait_ms(), judged=False),

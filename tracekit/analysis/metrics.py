@@ -4,6 +4,7 @@ import math
 
 import polars as pl
 
+from tracekit.analysis.tpot import tpot_ns
 from tracekit.common.units import MS
 from tracekit.content.hits import ideal_hits, ratio, seen_hits
 
@@ -30,17 +31,8 @@ def answer_ms() -> pl.Expr:
 
 
 def tpot_ms() -> pl.Expr:
-    """Time per output token of one choice. The first chunk's tokens and hidden reasoning belong to TTFT."""
-    streamed = (pl.col("output_tokens") - pl.col("hidden_tokens").fill_null(0)) / pl.col("choices").fill_null(1)
-    later_tokens = streamed - pl.col("first_chunk_tokens")
-    known = (later_tokens > 0) & pl.col("output_chunks").ne_missing(1)
-    return pl.when(known).then(between_ms("first_token_ns", "last_token_ns") / later_tokens).alias("tpot_ms")
-
-
-def has_later_tokens() -> pl.Expr:
-    """False for a reply that is one token, or one and the end-of-text token: it has no TPOT and no gaps."""
-    shown = (pl.col("output_tokens") - pl.col("hidden_tokens").fill_null(0)) / pl.col("choices").fill_null(1)
-    return (shown > 2) | (pl.col("output_chunks") > 1)
+    """Time per output token of one choice, after the first. Null where the stream does not show it."""
+    return (tpot_ns() / MS).alias("tpot_ms")
 
 
 def itl_ms() -> pl.Expr:

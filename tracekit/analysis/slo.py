@@ -16,6 +16,7 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import Sample
 from tracekit.analysis.metric_table import JUDGED, SHARES, Latency, Share, find_figure, statistic_of
+from tracekit.analysis.tpot import is_buffered
 from tracekit.common.errors import InputError
 from tracekit.common.units import MS, SECOND, parse_time
 
@@ -211,7 +212,7 @@ def _is_unknown(slo: Slo, slos: Sequence[Slo]) -> pl.Expr:
 
 
 def _gap_statistic(requests: pl.DataFrame, slo: Slo, gaps: Sample | None) -> float | None:
-    """Each gap that should be in the log and is not counts as infinite."""
+    """Each gap that should be in the log and is not counts as infinite. So do those of a buffered stream."""
     if gaps is None or slo.statistic is None or not gaps.count:
         return None
     has_gaps = metrics.is_ok() & (pl.col("output_chunks") > 1).fill_null(False)
@@ -220,11 +221,16 @@ def _gap_statistic(requests: pl.DataFrame, slo: Slo, gaps: Sample | None) -> flo
     usual = gaps.count / has_gaps.sum().clip(1)
     # A request without gaps would have had one for each token, or else as many as the others.
     lacking = pl.max_horizontal(pl.max_horizontal("output_tokens", "asked_output_tokens", "output_chunks") - 1, usual)
-    expected, unknown = requests.select(logged.filter(has_gaps).sum(), unknown=lacking.filter(lacks_gaps).sum()).row(0)
-    infinite = max(expected - gaps.count, 0) + unknown
+    expected, buffered, absent = requests.select(
+        expected=logged.filter(has_gaps).sum(),
+        buffered=logged.filter(has_gaps & is_buffered()).sum(),
+        absent=lacking.filter(lacks_gaps).sum(),
+    ).row(0)
+    total = max(expected, gaps.count) + absent
     if slo.statistic == "mean":
-        return math.inf if infinite else gaps.mean
-    rank = float(slo.statistic[1:]) / 100 * (gaps.count + infinite - 1)
+        return math.inf if buffered or total > gaps.count else gaps.mean
+    # A buffered stream's gaps are mostly the shortest of all. Moving that many to the top can only raise the figure.
+    rank = buffered + float(slo.statistic[1:]) / 100 * (total - 1)
     return gaps.quantile(rank / max(gaps.count - 1, 1)) if rank <= gaps.count - 1 else math.inf
 
 

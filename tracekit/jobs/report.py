@@ -19,13 +19,14 @@ from tracekit.analysis.report.page import write_report_page
 from tracekit.analysis.report.rows import report_table
 from tracekit.analysis.report.summary import summarize
 from tracekit.analysis.report.view import report_view
+from tracekit.analysis.runs import read_run, with_stream_columns
 from tracekit.analysis.slo import parse_slos
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import SECOND, Time, format_time, parse_time
-from tracekit.run.read import Run, open_run
+from tracekit.run.read import Run
 
-_NOT_ANALYSED = ("api", "worker", "response_id", "finish_reason", "upload_end_ns", "reasoning_tokens")
+_NOT_ANALYSED = ("api", "worker", "response_id", "finish_reason", "upload_end_ns")
 
 
 class LoadedRun(Run):
@@ -78,7 +79,7 @@ def report(
     time_slice = _time_slice(start, end)
     if with_text and html is None:
         raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")
-    run = run if isinstance(run, Run) else _open(run)
+    run = with_stream_columns(run) if isinstance(run, Run) else _open(run)
     with claim_page(html, force=force, inputs=[run.path]) as page:
         try:
             requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), time_slice)
@@ -100,7 +101,7 @@ def _open(path: StrPath) -> Run:
         raise InputError(f'{folder} is a file, not a run folder. "tracekit inspect" describes a trace.')
     if not (folder / "run.json").exists() and (inside := min(folder.glob("*/run.json"), default=None)):
         raise InputError(f"{folder} is not a run, but a folder of runs. Name one, such as {inside.parent}.")
-    return open_run(folder)
+    return read_run(folder)
 
 
 def _time_slice(start: Time | None, end: Time | None) -> TimeSlice | None:

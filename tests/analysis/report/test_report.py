@@ -97,6 +97,10 @@ def test_a_session_counts_only_when_all_of_it_is_ok(run):
     assert (session["count"], session["p50"]) == (1, 3500)
 
 
+def test_a_session_of_unknown_length_does_not_count_once_the_run_was_cut(run):
+    assert tracekit.report(run(closed_loop([0, 10], 3, 1, 0.5), ended="duration")).figures["session_ms"]["count"] == 0
+
+
 def test_a_closed_loop_that_slips_shows_the_speed_up_achieved(run):
     rows = closed_loop([0], 60, 0.25, 0.75, recorded_service=0.25)
     report = tracekit.report(run(rows, options={"mode": "closed", "speed": 4.0})).to_dict()
@@ -142,7 +146,8 @@ TOO_LONG = pl.when(pl.col("id") < 2).then(2000).otherwise(1000)
     ],
 )
 def test_whatever_makes_the_figures_mislead_is_noted(run, columns, info, words):
-    notes = tracekit.report(run(healthy(**columns), **info)).to_dict()["notes"]
+    rows = healthy(**columns)
+    notes = tracekit.report(run(rows, even_chunks(rows, "three more words"), **info)).to_dict()["notes"]
     assert [words in note["text"] for note in notes] == ([True] if words else [])
 
 

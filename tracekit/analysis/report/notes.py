@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+import polars as pl
+
+from tracekit.analysis import metrics
 from tracekit.analysis.pace import KEPT_PACE
 from tracekit.analysis.render.view import counted, percent
 from tracekit.analysis.report.figures import Note, ReportFigures
+from tracekit.analysis.tpot import has_later_tokens, is_buffered
 from tracekit.common.units import MS, format_time
 from tracekit.run.schema import RunInfo
 
@@ -17,11 +21,12 @@ _ENDINGS = {
     "cut_short": "The run was cut short: it was killed, or is still going. Requests that were in flight are not in "
     "the log, and those are often the slowest.",
 }
+_FEW_UNKNOWN = 0.01  # of the requests: too few to move any figure but p99
 
 
-def notes_on(info: RunInfo, figures: ReportFigures, about_the_work: list[tuple[str, str]]) -> list[Note]:
+def notes_on(info: RunInfo, figures: ReportFigures, ok: pl.DataFrame, about_the_work: list[tuple[str, str]]) -> list[Note]:
     """Each has a `kind` for programs and a `text` for people."""
-    notes = (*_about_the_run(info), *about_the_work, *_about_the_load(info, figures))
+    notes = (*_about_the_run(info), *about_the_work, *_about_the_streams(ok, figures), *_about_the_load(info, figures))
     return [{"kind": kind, "text": text} for kind, text in notes]
 
 
@@ -38,6 +43,26 @@ def _about_the_run(info: RunInfo) -> Iterator[tuple[str, str]]:
         yield "stamps", "Some chunk times are not from the kernel, so they include tracekit's delay in reading them."
     if (error_ns := max((worker.clock_error_ns for worker in info.workers), default=0)) > MS:
         yield "clocks", f"The workers' clocks agree only to {format_time(error_ns)}. Latencies are not affected."
+
+
+def _about_the_streams(ok: pl.DataFrame, figures: ReportFigures) -> Iterator[tuple[str, str]]:
+    lacks_tpot = pl.col("first_token_ns").is_not_null() & has_later_tokens() & metrics.tpot_ms().is_null()
+    buffered, others = ok.select(is_buffered().sum(), others=(lacks_tpot & ~is_buffered()).sum()).row(0)
+    if buffered:
+        cause = "A proxy or gateway probably holds them back: turn its buffering off, or test the server directly."
+        if figures["verdict"]["client"] == "behind":
+            cause = "Either tracekit read them late, or a proxy or gateway holds them back."
+        yield (
+            "buffered",
+            f"The stream was buffered in {buffered:,} of {counted(ok.height, 'request')}: chunks came in bunches. "
+            f"So their TPOT is unknown, and their TTFT and ITL are not the server's own. {cause}",
+        )
+    if others > _FEW_UNKNOWN * ok.height:
+        yield (
+            "tpot_unknown",
+            f"TPOT is unknown for {others:,} of {counted(ok.height, 'request')}. Their output came in one piece, or "
+            "the server counted many tokens that it never streamed, such as hidden reasoning.",
+        )
 
 
 def _about_the_load(info: RunInfo, figures: ReportFigures) -> Iterator[tuple[str, str]]:

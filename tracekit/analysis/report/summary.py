@@ -71,7 +71,7 @@ def summarize(
         if latency.per == "chunk":
             return (gaps if latency.name == "itl" else chunk_sample_of(run.chunks, measured, latency.ms)).summary()
         if latency.per == "session":
-            return sample_of(_whole_sessions(requests, latency), pl.col(latency.key)).summary()
+            return sample_of(_whole_sessions(requests, info, latency), pl.col(latency.key)).summary()
         return sample_of(ok, latency.ms).summary()
 
     latencies = cast(Latencies, {latency.key: distribution(latency) for latency in LATENCIES.values()})
@@ -104,7 +104,7 @@ def summarize(
         "groups": [_group(label, rows, slos, seconds) for label, rows in groups.items()],
         "notes": [],
     }
-    figures["notes"] = notes_on(info, figures, workload.notes)
+    figures["notes"] = notes_on(info, figures, ok, workload.notes)
     return figures
 
 
@@ -136,10 +136,14 @@ def _shares(requests: pl.DataFrame) -> Shares:
     return cast(Shares, requests.select(share.value for share in SHARES.values()).row(0, named=True))
 
 
-def _whole_sessions(requests: pl.DataFrame, latency: Latency) -> pl.DataFrame:
-    whole = (metrics.is_ok() & pl.col("measured")).all()
+def _whole_sessions(requests: pl.DataFrame, info: RunInfo, latency: Latency) -> pl.DataFrame:
+    """A run that ends before its trace does leaves sessions without their last turns, which are not in the log."""
+    is_whole = (metrics.is_ok() & pl.col("measured")).all()
+    if info.ended != "complete":
+        in_trace = pl.first("session_requests") if "session_requests" in requests.columns else pl.lit(None)
+        is_whole &= in_trace == pl.len()
     times = pl.col("due_ns", "planned_ns", "end_ns").min()
-    return requests.group_by("session", maintain_order=True).agg(latency.ms, times, whole=whole).filter("whole")
+    return requests.group_by("session", maintain_order=True).agg(latency.ms, times, whole=is_whole).filter("whole")
 
 
 def _throughput(ok: pl.DataFrame, seconds: float | None, gpus: int | None) -> Throughput:
