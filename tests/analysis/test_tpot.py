@@ -68,6 +68,7 @@ STREAMS = {
 }
 UNKNOWN = {
     "reasoning that the usage does not name": (words(40), 340, {"first_chunk_tokens": 8}),
+    "a little of such reasoning": (words(40), 60, {}),
     "a short tool call without running usage": (words(11, kind="tool") + finish(100), 22, {}),
     "three a chunk, then a long silence": (words(10, each=3) + finish(600), 50, {"first_chunk_tokens": 5}),
     "one chunk": (words(1, each=30), 30, {"first_chunk_tokens": 30}),

@@ -21,6 +21,7 @@ _LEAST_BUFFERED_GAPS = 3  # a tool call's name and arguments often come together
 _ONE_TOKEN_A_CHUNK = 1.25  # up to this many on average, since a parser or a split character merges a few
 _SLIGHT = 0.1  # of a stream's time: whether tokens were made in it or not, TPOT moves by no more than this
 _LEAST_BYTES_A_TOKEN = 2  # prose has four or five and code three, so with fewer, much was never shown
+_LEAST_BYTES_A_PACKED_CHUNK = 6  # a shorter chunk looks like one token
 _SHORT_TOOL_CALL = 200  # tokens; in a shorter reply, the markup before the tool's name is over a tenth of it
 
 _CHOICES = pl.col("choices").fill_null(1)
@@ -145,7 +146,10 @@ def _may_have_begun_unseen() -> pl.Expr:
     """Tokens that seem packed into the chunks may instead have been made before the first of them."""
     seems_packed = pl.col("chunk_gap_ns") > _ONE_TOKEN_A_CHUNK * pl.col("pace_ns")
     text_bytes = pl.col("text_bytes") / _CHOICES
-    has_too_little_text = (text_bytes > 0) & (text_bytes < _LEAST_BYTES_A_TOKEN * _SHOWN_TOKENS)
+    least_bytes = pl.max_horizontal(
+        _LEAST_BYTES_A_TOKEN * _SHOWN_TOKENS, _LEAST_BYTES_A_PACKED_CHUNK * pl.col("timed_chunks") / _CHOICES
+    )
+    has_too_little_text = (text_bytes > 0) & (text_bytes < least_bytes)
     is_short_tool_call = pl.col("opens_with_tool") & (_SHOWN_TOKENS < _SHORT_TOOL_CALL)
     return (seems_packed & (has_too_little_text | is_short_tool_call)).fill_null(False)
 
