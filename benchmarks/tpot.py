@@ -6,6 +6,7 @@ The log has `start_ns`, `duration_ms` and `prefill_work` for each step. The runs
 was preempted, and the engine must give every running request a token in each step, as vLLM does.
 """
 
+import re
 import sys
 
 import polars as pl
@@ -20,7 +21,8 @@ def errors(steps, folder):
     prefills = steps.with_row_index("step").select("step", "prefill_work").drop_nulls()
     rows = run.requests.filter(run.metrics.is_ok(), pl.col("output_tokens") > 2).with_columns(run.metrics.tpot_ms())
     for request in rows.collect().iter_rows(named=True):
-        first = prefills.filter(pl.col("prefill_work").str.contains(request["response_id"], literal=True))["step"].max()
+        is_its_own = pl.col("prefill_work").str.contains(re.escape(request["response_id"]) + r"\D")
+        first = prefills.filter(is_its_own)["step"].max()
         later = request["output_tokens"] - 1
         truth = (ends_ms[first + later] - ends_ms[first]) / later
         tokens = request["output_tokens"] - request["first_chunk_tokens"]

@@ -40,6 +40,7 @@ def stored(folder, events, output_tokens, end_ms=None, **columns):
         last_token_ns=output["at_ns"][-1],
         output_tokens=output_tokens,
         output_chunks=output.height,
+        longest_stall_ns=output["gap_ns"].max(),
         **columns,
     )
     return write_run(folder, row, frame("chunks", chunks.join(output.select("seq", "gap_ns"), on="seq", how="left")))
@@ -51,6 +52,7 @@ STREAMS = {
     "a token a chunk": (words(20), 20, {}),
     "an end-of-text token": (words(5) + finish(50), 6, {}),
     "an end-of-text token, and usage long after": (words(5) + finish(50), 6, {"end_ms": 900}),
+    "a mark before the text and one after": (words(10) + finish(100), 12, {}),
     "two tokens in one chunk": ([*words(3), *words(3, 40)], 7, {}),
     "forced tokens that are stripped": (words(40) + finish(1990), 200, {"first_chunk_tokens": 5}),
     "three tokens a chunk": (words(10, each=3), 30, {"first_chunk_tokens": 3}),
@@ -93,7 +95,7 @@ def test_tpot_that_the_stream_does_not_show_is_unknown_and_noted_and_meets_no_sl
 
 
 def test_a_buffered_streams_gaps_meet_no_slo(tmp_path):
-    run = stored(tmp_path / "run", in_bunches(999), 30, longest_stall_ns=0)
+    run = stored(tmp_path / "run", in_bunches(999), 30)
     report = tracekit.report(run, slo=["itl_p50<1s", "itl_mean<1s", "itl<1s"]).figures
     assert [(slo["met"], slo["unknown"]) for slo in report["slos"]] == [(False, 1)] * 3
 

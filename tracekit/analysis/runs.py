@@ -11,7 +11,7 @@ from tracekit.run.read import Run, open_run
 
 _NEEDED = (
     *("id", "first_token_ns", "first_answer_ns", "last_token_ns", "end_ns", "output_chunks", "choices"),
-    *("output_tokens", "reasoning_tokens", "hidden_tokens", "first_chunk_tokens"),
+    *("output_tokens", "reasoning_tokens", "hidden_tokens", "first_chunk_tokens", "longest_stall_ns"),
 )
 
 

@@ -19,6 +19,7 @@ _TOGETHER_NS = MS // 2
 _BUFFERED_SHARE = 0.75
 _LEAST_BUFFERED_GAPS = 3  # a tool call's name and arguments often come together without any buffer
 _ONE_TOKEN_A_CHUNK = 1.25  # up to this many on average, since a parser or a split character merges a few
+_MOST_MARKS = 2  # tokens that no reply shows: one that ends the reasoning, and one that ends the text
 _SLIGHT = 0.1  # of a stream's time: whether tokens were made in it or not, TPOT moves by no more than this
 _LEAST_BYTES_A_TOKEN = 2  # prose has four or five and code three, so with fewer, much was never shown
 _LEAST_BYTES_A_PACKED_CHUNK = 6  # a shorter chunk looks like one token
@@ -129,9 +130,12 @@ def _with_pace(rows: pl.DataFrame) -> pl.DataFrame:
     )
     packed_ns, with_tail_ns, chunk_gap_ns = pl.col("packed_ns"), pl.col("with_tail_ns"), pl.col("chunk_gap_ns")
     steps_in_tail = (tail_ns / chunk_gap_ns + 0.5).floor()
+    is_even = pl.col("longest_stall_ns") < 1.5 * chunk_gap_ns  # so no step passed unseen between two chunks
     pace_ns = (
         pl.when((tokens <= 0) | (pl.col("later_chunks") <= 0) | (streamed_ns <= 0))
         .then(None)
+        .when((tokens - pl.col("later_chunks")).is_between(0, _MOST_MARKS) & is_even)
+        .then(chunk_gap_ns)
         .when(steps_in_tail == 0)
         .then(packed_ns)
         .when(chunk_gap_ns <= _ONE_TOKEN_A_CHUNK * with_tail_ns)

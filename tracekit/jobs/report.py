@@ -21,6 +21,7 @@ from tracekit.analysis.report.summary import summarize
 from tracekit.analysis.report.view import report_view
 from tracekit.analysis.runs import read_run, with_stream_columns
 from tracekit.analysis.slo import parse_slos
+from tracekit.analysis.steps.find import with_replicas
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import SECOND, Time, format_time, parse_time
@@ -83,6 +84,8 @@ def report(
     with claim_page(html, force=force, inputs=[run.path]) as page:
         try:
             requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), time_slice)
+            if by == "replica":
+                requests = with_replicas(run, requests)
             gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
             figures = summarize(
                 run, requests, gaps, slos=slos, by=by, gpus=gpus, gpu_cost=gpu_cost, time_slice=time_slice

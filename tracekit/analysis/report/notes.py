@@ -24,7 +24,9 @@ _ENDINGS = {
 _FEW_UNKNOWN = 0.01  # of the requests: too few to move any figure but p99
 
 
-def notes_on(info: RunInfo, figures: ReportFigures, ok: pl.DataFrame, about_the_work: list[tuple[str, str]]) -> list[Note]:
+def notes_on(
+    info: RunInfo, figures: ReportFigures, ok: pl.DataFrame, about_the_work: list[tuple[str, str]]
+) -> list[Note]:
     """Each has a `kind` for programs and a `text` for people."""
     notes = (*_about_the_run(info), *about_the_work, *_about_the_streams(ok, figures), *_about_the_load(info, figures))
     return [{"kind": kind, "text": text} for kind, text in notes]
