@@ -55,3 +55,24 @@ def test_figures(shared, tmp_path, name, expected):
     found = trace.height, trace["session"].n_unique(), trace["arrival_ns"].max() / 1e9, *sums, hits
     assert tuple(None if wanted is None else value for value, wanted in zip(found, expected, strict=True)) == expected
     assert (summary.requests, summary.sessions, summary.duration_s) == found[:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "requests", "tokens"),
+    [
+        ("claude_code_session.jsonl", 10, (418_193, 9_423)),
+        ("codex_rollout.jsonl", 9, (95_819, 1_912)),
+        ("langfuse_langgraph.json", 2, (168, 66)),
+        ("openinference_smolagents.json", 6, (17_952, 7_122)),
+        ("aiperf_agentic_head16.jsonl", 16, (1_130_049, 15_748)),
+        ("aiperf_small.dag.jsonl", 5, None),
+        ("swe_agent_pydicom.traj", 12, None),
+        ("tracelab_sessions.csv", 303, (1_150_397, 58_678)),
+        ("openrouter_activity.csv", 320, (4_516_732, 337_492)),
+        ("vllm_requests.jsonl", 300, (257_239, 195_753)),
+    ],
+)
+def test_real_logs_import_with_no_options(shared, tmp_path, name, requests, tokens):
+    summary = tracekit.import_trace(shared / "data/logs" / name, tmp_path / "trace.parquet")
+    assert summary.requests == requests
+    assert tokens is None or (summary.input_tokens, summary.output_tokens) == tokens

@@ -13,7 +13,9 @@ _LOGS, _TIMES = "Reading a log", "Arrivals and conversations"
 
 
 def command(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="CSV, JSON or Parquet; gzip and zstd too.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON or Parquet, or a folder; gzip and zstd too.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The trace to write.")] = Path(
         "trace.parquet"
     ),
@@ -21,18 +23,26 @@ def command(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="mooncake, azure, vidur, burstgpt, bailian, weka, dynamo, otel, har, litellm, batch, conversations,"
-            " jsonl, journal, or log for any other table. Default: told from the content.",
+            help="claude-code, codex, otel, langfuse, litellm, openrouter, har, dynamo, aiperf, mooncake, azure, vidur,"
+            " burstgpt, bailian, weka, tracelab, batch, conversations, jsonl, journal, or log for any other table."
+            " Default: told from the content.",
         ),
     ] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(
             metavar="FIELD=NAME",
-            help="The column for arrival, input_tokens, output_tokens, session, group, model, status, duration, body"
+            help="The column, path or SQL expression for arrival, input_tokens, output_tokens, session, model, prompt"
             " and more. Repeatable.",
             rich_help_panel=_LOGS,
         ),
+    ] = None,
+    where: Annotated[
+        str | None,
+        typer.Option(metavar="SQL", help="Keep only these rows, as in \"role = 'assistant'\".", rich_help_panel=_LOGS),
+    ] = None,
+    rows: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The nested list that holds the rows.", rich_help_panel=_LOGS)
     ] = None,
     time_unit: Annotated[
         str | None,
@@ -68,6 +78,7 @@ def command(
             metavar="NAME|FILE", help="Counts text that has no counts, in place of a guess.", rich_help_panel=_TIMES
         ),
     ] = None,
+    no_text: Annotated[bool, typer.Option("--no-text", help="Keep no text, as after anonymize.")] = False,
     seed: Annotated[int, typer.Option(metavar="N", help="One seed gives one trace.", rich_help_panel=_TIMES)] = 0,
     force: Force = False,
 ) -> None:
@@ -82,6 +93,8 @@ def command(
         output,
         format=format,
         column=column or (),
+        where=where,
+        rows=rows,
         time_unit=time_unit,
         time_format=time_format,
         block_size=block_size,
@@ -90,6 +103,7 @@ def command(
         think_time=think_time,
         output_tokens=output_tokens,
         tokenizer=tokenizer,
+        no_text=no_text,
         seed=seed,
         force=force,
     )

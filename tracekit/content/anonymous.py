@@ -1,10 +1,13 @@
 """What an anonymous trace may hold. Whatever is not named here is left out."""
 
+import secrets
+
 import polars as pl
 
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.messages import ROLES
 from tracekit.trace.nested import edit_field, edit_lists
+from tracekit.trace.read import Trace
 from tracekit.trace.schema import STATUSES
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.apis import APIS
@@ -16,6 +19,12 @@ _NUMBERS = (
 _WORDS = {"api": list(APIS), "status": list(STATUSES), "tokens_source": ["server", "file", "estimate"]}
 
 HOLDS = "times, dependencies, APIs, statuses, roles, token counts and keyed block ids"
+
+
+def without_text(trace: Trace) -> pl.DataFrame:
+    """The trace's rows under a key that is thrown away."""
+    encoder = BlockEncoder(secrets.token_bytes(32))
+    return allowed(pl.concat(encoder.convert(rekeyed(batch, encoder)) for batch in trace.batches(generate=False)))
 
 
 def rekeyed(rows: pl.DataFrame, encoder: BlockEncoder) -> pl.DataFrame:

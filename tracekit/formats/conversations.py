@@ -1,35 +1,31 @@
-"""Chat data sets: ShareGPT, `messages` lists, and MT-Bench's user turns. Each reply in them was one request."""
+"""ShareGPT, `messages` lists, MT-Bench's user turns and agents' trajectories. Each reply was one request."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count, groupby
+from itertools import count, groupby, takewhile
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from tracekit.common.jsonio import Json, dumps, storable
-from tracekit.common.limits import MAX_TIME_NS
-from tracekit.common.units import MS
-from tracekit.content.filler import seeded_words
-from tracekit.content.messages import MESSAGE_TOKENS, fingerprint_of
 from tracekit.formats.ingest.calls import parsed
 from tracekit.formats.ingest.log import ANY_LOG
 from tracekit.formats.ingest.source import Source
+from tracekit.formats.ingest.transcripts import StandIn, Transcript
 from tracekit.link.assemble import frame_of
 from tracekit.trace.schema import COLUMNS
 from tracekit.wire.reply import string
 
-_LISTS = ("conversations", "conversation", "messages", "turns")
+_TRAJECTORIES = ("history", "traj", "trajectory")  # in these the "user" is a tool, and does not pause to think
+_LISTS = ("conversations", "conversation", "messages", "turns", *_TRAJECTORIES)
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
+    ("gpt", "chatgpt", "bing", "bard", "model", "ai"), "assistant"
 )
-_REPLY_NS, _TOKEN_NS = 200 * MS, 20 * MS  # a nominal server, which places later turns for open mode
 
 
 def recognises(source: Source) -> bool:
-    name = next((name for name in _LISTS if isinstance(source.first.get(name), list)), None)
+    name = _list_name(source.first)
     if name != "messages":
         return name is not None
     # A list of messages can also be one request: a body as it was sent, or a row of a log.
@@ -45,69 +41,50 @@ def read(source: Source) -> pl.DataFrame:
     return rows.sort("arrival_ns", "id")
 
 
+def _list_name(record: Json) -> str | None:
+    for name in _LISTS:
+        listed = record.get(name)
+        if not isinstance(listed, list):
+            continue
+        if name not in _TRAJECTORIES or any(isinstance(first, dict) and "role" in first for first in listed[:1]):
+            return name
+    return None
+
+
 def _rows(source: Source) -> Iterator[Json]:
-    """The file states the links, so the linker is not asked: it would read the whole history at every turn."""
     rng, ids, names = np.random.default_rng(source.options.seed), count(), Counter[str]()
     for number, (at, record) in enumerate(source.records()):
         name = storable(str(record.get("id", record.get("question_id", number))))
         names[name] += 1
-        model, tools = storable(string(record.get("model"))), _tools(record.get("tools"))
-        shared: Json = {
-            "session": name if names[name] == 1 else f"{name}~{names[name]}",
-            "group": storable(string(record.get("category"))) or None,
-            "model": model or None,
-            "tokens_source": "estimate",
-            "tools": dumps(tools).decode() if tools else None,
-            "options": dumps({"model": model} if model else {}).decode(),
-        }
-        turns = list(_turns(_messages(source, record, at)))
+        session = name if names[name] == 1 else f"{name}~{names[name]}"
+        group = storable(string(record.get("category"))) or None
+        transcript = Transcript(source, at, ids, {"session": session, "group": group})
+        options = {"model": record["model"]} if string(record.get("model")) else {}
+        tools, has_a_user = _tools(record.get("tools")), _list_name(record) not in _TRAJECTORIES
+
+        turns = list(_turns(_from_first_question(source, _messages(source, record, at))))
         if len(turns) > 1 and not turns[-1][1]:
             turns.pop()
             source.count("last messages that got no reply, left out")
         source.count("empty conversations, left out", not turns)
-        parent, end_ns, history = None, 0, source.options.count_tokens(shared["tools"] or "")
-        echoed: list[Json] = []
         for asked, reply in turns:
-            is_users = parent is not None and asked[0]["role"] != "tool"
+            is_users = has_a_user and transcript.latest is not None and asked[0]["role"] != "tool"
             think_ns = round(rng.exponential(source.options.think_ns)) if is_users else 0
-            history += _tokens(source, asked) + MESSAGE_TOKENS * (len(echoed) + len(asked))
-            output = max(math.ceil(_tokens(source, reply)), 1) if reply else source.options.output_tokens
-            if end_ns + think_ns > MAX_TIME_NS:
-                raise source.error("would last over 10 years. Lower --think-time.", at)
-            row: Json = shared | {
-                "id": next(ids),
-                "arrival_ns": end_ns + think_ns,
-                "input_tokens": math.ceil(history),
-                "output_tokens": output,
-                "added": [*(_stored(message, parent) for message in echoed), *map(_stored, asked)],
-                "reply": dumps(reply).decode() if reply else None,
-            }
-            yield row if parent is None else row | {"parents": [parent], "base": parent, "think_ns": think_ns}
-            parent, echoed, history = row["id"], reply, history + output
-            end_ns += think_ns + _REPLY_NS + output * _TOKEN_NS
+            yield transcript.turn(asked, reply, think_ns, options, tools)
 
 
-def _tokens(source: Source, messages: list[Json]) -> float:
-    return sum(
-        source.options.output_tokens
-        if isinstance(message, _StandIn)
-        else fingerprint_of(message["role"], message, source.options.count_tokens).tokens
-        for message in messages
-    )
-
-
-def _stored(message: Json, reply_to: int | None = None) -> Json:
-    return {"role": storable(message["role"]), "json": dumps(message).decode(), "reply_to": reply_to}
-
-
-class _StandIn(dict[str, Any]):
-    """A reply that the source lacks. Live history puts the server's own in its place."""
+def _from_first_question(source: Source, messages: list[Json]) -> list[Json]:
+    """Many templates refuse a conversation that the model begins."""
+    opening = list(takewhile(lambda message: message["role"] in ("system", "assistant"), messages))
+    system = [message for message in opening if message["role"] == "system"]
+    source.count("replies that begin a conversation, left out", len(opening) - len(system))
+    return system + messages[len(opening) :]
 
 
 def _turns(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
-    """What was asked and what was answered, in pairs. A greeting before any question is part of the first prompt."""
+    """What was asked and what was answered, in pairs."""
     asked: list[Json] = []
-    for is_reply, run in groupby(messages, lambda message: message["role"] == "assistant"):
+    for is_reply, run in groupby(messages, lambda sent: sent["role"] == "assistant" and not isinstance(sent, _Example)):
         if is_reply and any(message["role"] != "system" for message in asked):
             yield asked, list(run)
             asked = []
@@ -117,19 +94,34 @@ def _turns(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
         yield asked, []
 
 
+class _Example(dict[str, Any]):
+    """A message of a demonstration in the prompt, which no model wrote."""
+
+
+def _of_trajectory(item: Json) -> Json:
+    """Without the agent's own notes, which it did not send."""
+    role = _ROLES.get(item["role"], item["role"])
+    content = item.get("content", item.get("text") or item.get("system_prompt"))
+    call_ids = item.get("tool_call_ids")
+    call_id = call_ids[0] if call_ids and isinstance(call_ids, list) else item.get("tool_call_id")
+    extras = {"tool_calls": item.get("tool_calls"), "tool_call_id": call_id}
+    message = {"role": role, "content": content} | {name: value for name, value in extras.items() if value}
+    return _Example(message) if item.get("is_demo") else message
+
+
 def _messages(source: Source, record: Json, at: int) -> list[Json]:
-    listed = next((record[name] for name in _LISTS if isinstance(record.get(name), list)), None)
-    if listed is None:
+    name = _list_name(record)
+    if name is None:
         raise source.error(f"has no list of messages under any of {', '.join(_LISTS)}.", at)
     messages: list[Json] = [{"role": "system", "content": record["system"]}] if record.get("system") else []
     call_id = None
-    for item in listed:
+    for item in record[name]:
         if isinstance(item, str):
-            words = "".join(seeded_words(f"{at} {len(messages)}", source.options.output_tokens))
-            messages += {"role": "user", "content": item}, _StandIn(role="assistant", content=words.strip())
+            reply = StandIn(f"{at} {len(messages)}", source.options.output_tokens)
+            messages += {"role": "user", "content": item}, reply
             source.count("replies not in the file, given --output-tokens")
         elif isinstance(item, dict) and isinstance(item.get("role"), str):
-            messages.append(item)
+            messages.append(_of_trajectory(item) if name in _TRAJECTORIES else item)
         elif not isinstance(item, dict) or not isinstance(item.get("from"), str):
             raise source.error('has a message with neither "role" nor "from".', at)
         elif item["from"] == "function_call" and isinstance(call := parsed(item.get("value")), dict):

@@ -25,7 +25,10 @@ LAYOUT = Layout(
         "output_tokens": "completion_tokens",
     },
     {
-        "id": "request_id",
+        "id": ("request_id", "id"),
+        "cache_hit": "cache_hit",
+        "cached_tokens": "metadata.usage_object.prompt_tokens_details.cached_tokens",
+        "options": "model_parameters",
         "api": "call_type",
         "session": "session_id",
         "group": "team_id",

@@ -1,28 +1,24 @@
-"""OpenTelemetry GenAI spans, in OTLP JSON, Jaeger's JSON, or a plain list."""
+"""OpenTelemetry spans with GenAI or OpenInference attributes, in OTLP JSON, Jaeger's JSON, or a plain list."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from tracekit.common.jsonio import Json, dumps
-from tracekit.common.units import SECOND, US
+from tracekit.common.jsonio import Json
+from tracekit.common.units import US
 from tracekit.formats.ingest.calls import linked, unix_ns
-from tracekit.formats.ingest.source import Seconds, Source, Tokens
-from tracekit.formats.otel_messages import body_of, reply_of
+from tracekit.formats.ingest.source import Source
+from tracekit.formats.ingest.spans import INPUT_TOKENS, SESSIONS, call_of, first_of
+from tracekit.formats.openinference import as_gen_ai
 from tracekit.link.linker import Call
 from tracekit.wire.reply import string
 
 _CONTAINERS = ("trace", "resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans")
 _SPAN_IDS = ("spanId", "spanID", "span_id")
 _GENERATING = ("chat", "completion", "text_completion", "generate_content", "call_llm")
-_SESSIONS = ("gen_ai.conversation.id", "session.id", "exgentic.session.id")
-_INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
-_OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")
-_CACHED = ("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens")
-_TEMPLATE_BYTES = 64
 _DEEPEST = 200  # spans above one, so that a cycle ends
 
 
@@ -47,15 +43,12 @@ def read(source: Source) -> pl.DataFrame:
     source.unit = "span"
     listed = [_span(source, at, record) for at, record in enumerate(records, 1)]
     spans = {(span.trace, span.id): span for span in listed}
-    sessions = {span.trace: name for span in reversed(listed) if (name := _get(span.attributes, *_SESSIONS))}
-    calls = {
-        (string(span.attributes.get("gen_ai.response.id")) and (span.trace, span.attributes["gen_ai.response.id"]))
-        or span.at: span
-        for span in _innermost(spans)
-    }
+    sessions = {span.trace: name for span in reversed(listed) if (name := first_of(span.attributes, *SESSIONS))}
+    calls = list(_without_twins(source, _innermost(spans)))
     source.count("spans that are not LLM calls, left out", sum(not _is_call(span) for span in listed))
     source.count("spans that repeat or wrap a call, left out", sum(map(_is_call, listed)) - len(calls))
-    return linked(source, [_exchange(source, span, sessions.get(span.trace)) for span in calls.values()])
+    chains = _response_chains(calls)
+    return linked(source, (_call(source, span, sessions.get(span.trace) or chains.get(span.at)) for span in calls))
 
 
 def _span_records(value: Any) -> Iterator[Json]:
@@ -71,12 +64,13 @@ def _span(source: Source, at: int, record: Json) -> _Span:
     given = record.get("attributes") or record.get("tags") or {}
     if not isinstance(given, dict):
         given = {str(pair.get("key")): _untyped(pair.get("value")) for pair in source.convert(given, list[Json], at)}
+    attributes = as_gen_ai(given, record.get("span_kind"))
     own = record["context"] if isinstance(record.get("context"), dict) else record
-    parent = _get(record, "parentSpanId", "parentSpanID", "parent_span_id", "parent_id", "parent", "references")
+    parent = first_of(record, "parentSpanId", "parentSpanID", "parent_span_id", "parent_id", "parent", "references")
     parent = parent[0] if parent and isinstance(parent, list) else parent
-    parent = _get(parent, *_SPAN_IDS) if isinstance(parent, dict) else parent
-    trace = _get(own, "traceId", "traceID", "trace_id") or ""
-    return _Span(at, str(trace), str(_get(own, *_SPAN_IDS) or f"#{at}"), str(parent), given, record)
+    parent = first_of(parent, *_SPAN_IDS) if isinstance(parent, dict) else parent
+    trace = first_of(own, "traceId", "traceID", "trace_id") or ""
+    return _Span(at, str(trace), str(first_of(own, *_SPAN_IDS) or f"#{at}"), str(parent), attributes, record)
 
 
 def _untyped(value: Any) -> Any:
@@ -92,14 +86,10 @@ def _untyped(value: Any) -> Any:
     return [_untyped(item) for item in items or ()] if kind == "arrayValue" else inner
 
 
-def _get(fields: Json, *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
-
-
 def _is_call(span: _Span) -> bool:
-    if operation := _get(span.attributes, "gen_ai.operation.name", "llm.request.type"):
+    if operation := first_of(span.attributes, "gen_ai.operation.name", "llm.request.type"):
         return operation in _GENERATING
-    return _get(span.attributes, *_INPUT, "gen_ai.input.messages", "gen_ai.prompt.0.content") is not None
+    return first_of(span.attributes, *INPUT_TOKENS, "gen_ai.input.messages", "gen_ai.prompt.0.content") is not None
 
 
 def _innermost(spans: dict[tuple[str, str], _Span]) -> Iterator[_Span]:
@@ -123,34 +113,37 @@ def _innermost(spans: dict[tuple[str, str], _Span]) -> Iterator[_Span]:
         yield span
 
 
-def _exchange(source: Source, span: _Span, trace_session: Any) -> Call:
-    known, fields = span.attributes, span.fields
-    input_tokens, output_tokens, cached_tokens = (
-        source.convert(_get(known, *names), Tokens | None, span.at) for names in (_INPUT, _OUTPUT, _CACHED)
+def _without_twins(source: Source, spans: Iterable[_Span]) -> Iterator[_Span]:
+    """Spans side by side with one response id are one call only if they overlap, since Ollama's ids repeat."""
+    ends: dict[tuple[str, str], int] = {}
+    for span in sorted(spans, key=lambda span: _times(source, span)[0]):
+        start_ns, end_ns = _times(source, span)
+        name = span.trace, string(span.attributes.get("gen_ai.response.id"))
+        if not name[1] or start_ns > ends.get(name, -1):
+            ends[name] = end_ns or start_ns
+            yield span
+
+
+def _response_chains(spans: list[_Span]) -> dict[int, str]:
+    """Takes spans in order of start. Those that continue a stored response are named after the chain's first."""
+    by_response: dict[str, _Span] = {}
+    chains: dict[int, str] = {}
+    for span in spans:
+        previous_id = string(span.attributes.get("gen_ai.request.previous_response.id"))
+        if previous_id and (previous := by_response.get(previous_id)):
+            chains[span.at] = chains.setdefault(previous.at, previous_id)
+        by_response[string(span.attributes.get("gen_ai.response.id"))] = span
+    return chains
+
+
+def _call(source: Source, span: _Span, usual_session: Any) -> Call:
+    known, status = span.attributes, span.fields.get("status", span.fields.get("status_code"))
+    code = (
+        first_of(status, "code", "status_code") if isinstance(status, dict) else known.get("otel.status_code", status)
     )
-    body = body_of(known)
-    if len(dumps(body)) < 1.5 * (input_tokens or 0) - _TEMPLATE_BYTES:
-        body = {"model": body.get("model")}  # tools or media were not logged, so the text would be a lighter load
-    status = fields.get("status")
-    code = _get(status, "code", "status_code") if isinstance(status, dict) else known.get("otel.status_code")
-    failed = code == 2 or "error" in str(code).lower() or known.get("error") is True or "error.type" in known
-    ttft = _get(known, "gen_ai.latency.time_to_first_token", "gen_ai.response.time_to_first_chunk")
-    ttft_s = source.convert(ttft, Seconds | None, span.at)
-    start_ns, end_ns = _times(source, span)
-    return Call(
-        body=body,
-        reply=reply_of(known),
-        start_ns=start_ns,
-        end_ns=end_ns,
-        status="failed" if failed else "ok",
-        ttft_ns=None if ttft_s is None else round(ttft_s * SECOND),
-        input_tokens=input_tokens or None,
-        output_tokens=output_tokens,
-        cached_tokens=cached_tokens,
-        session=str(_get(known, *_SESSIONS) or trace_session or "") or None,
-        agent=string(known.get("gen_ai.agent.name")) or None,
-        trace=span.trace or None,
-    )
+    failed = code == 2 or "error" in str(code).lower() or known.get("error") is True
+    known = known | {SESSIONS[0]: first_of(known, *SESSIONS) or usual_session}
+    return call_of(source, span.at, known, _times(source, span), trace=span.trace or None, failed=failed)
 
 
 def _times(source: Source, span: _Span) -> tuple[int, int | None]:
@@ -165,7 +158,7 @@ def _times(source: Source, span: _Span) -> tuple[int, int | None]:
         start_ns = moment(fields["startTime"]) * US
         return start_ns, start_ns + moment(fields["duration"]) * US if "duration" in fields else None
     start, end = (
-        _get(fields, f"{side}TimeUnixNano", f"{side}_time_unix_nano", f"{side}_time") for side in ("start", "end")
+        first_of(fields, f"{side}TimeUnixNano", f"{side}_time_unix_nano", f"{side}_time") for side in ("start", "end")
     )
     if start is None:
         raise source.error("has no start time.", span.at)

@@ -1,14 +1,12 @@
 """Removes all text from a trace, so that it can be shared."""
 
-import secrets
 from pathlib import Path
 
 import polars as pl
 
 from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
-from tracekit.content.anonymous import HOLDS, allowed, rekeyed
-from tracekit.content.blocks import BlockEncoder
+from tracekit.content.anonymous import HOLDS, without_text
 from tracekit.content.stats import describe
 from tracekit.trace.read import Trace, TraceSource
 from tracekit.trace.write import claim_trace, write_trace
@@ -19,9 +17,8 @@ _COMPARED = ("requests", "sessions", "input_tokens", "output_tokens", "ideal_hit
 def anonymize(trace: TraceSource, output: StrPath = "anonymous.parquet", *, force: bool = False) -> Path:
     """Write the trace with its timing, dependencies, roles, lengths and prefix sharing, and nothing else."""
     with claim_trace(output, force=force, inputs=[] if isinstance(trace, pl.DataFrame) else [trace]) as path:
-        source, encoder = Trace(trace), BlockEncoder(secrets.token_bytes(32))
-        rows = pl.concat(encoder.convert(rekeyed(batch, encoder)) for batch in source.batches(generate=False))
-        write_trace(allowed(rows), path, {"command": "anonymize"})
+        source = Trace(trace)
+        write_trace(without_text(source), path, {"command": "anonymize"})
     before, after = (describe(each)[0] for each in (source, Trace(path)))
     notice(f"Wrote {path}. It holds only {HOLDS}.\nSessions, groups and models are numbered, and the key is gone.\n")
     notice(f"{'':16}{'before':>16}{'after':>16}")

@@ -6,7 +6,8 @@ from pathlib import Path
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TOKENS
 from tracekit.common.outputs import StrPath, claim, whole_file
-from tracekit.formats import jsonl, mooncake
+from tracekit.formats import jsonl
+from tracekit.formats.published import mooncake
 from tracekit.trace.read import Trace, TraceSource
 
 _FORMATS = ("mooncake", "jsonl")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from tracekit.analysis.render.view import counted
 from tracekit.common.errors import InputError
@@ -18,15 +17,16 @@ from tracekit.common.jsonio import storable
 from tracekit.common.limits import MAX_TOKENS
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import NS_PER_UNIT, SECOND, Time, format_time, parse_time
+from tracekit.content.anonymous import HOLDS, without_text
 from tracekit.content.transform import merge
 from tracekit.formats.ingest import timing
-from tracekit.formats.ingest.log import USUAL_NAMES
+from tracekit.formats.ingest.fields import USUAL_NAMES
 from tracekit.formats.ingest.source import Options, Source
-from tracekit.formats.readers import READERS, format_of
+from tracekit.formats.readers import READERS, open_sources
 from tracekit.replayer.setup.corpus import load_tokenizer
-from tracekit.trace.read import read_trace
+from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.schema import NOT_REPLAYED
-from tracekit.trace.write import claim_trace, is_trace, write_trace
+from tracekit.trace.write import claim_trace, write_trace
 
 DEFAULT_RATE = 1.0
 
@@ -68,6 +68,8 @@ def import_trace(
     *,
     format: str | None = None,
     column: Mapping[str, str] | Sequence[str] = (),
+    where: str | None = None,
+    rows: str | None = None,
     time_unit: str | None = None,
     time_format: str | None = None,
     block_size: int | None = None,
@@ -76,14 +78,15 @@ def import_trace(
     think_time: Time = "5s",
     output_tokens: int = 256,
     tokenizer: StrPath | None = None,
+    no_text: bool = False,
     seed: int = 0,
     force: bool = False,
 ) -> Imported:
-    """Read the files, each in the format that its content shows, and merge them by time.
+    """Read the files or folders, each file in the format that its content shows, and merge them by time.
 
-    `column` names a log's columns, as `{"arrival": "ts"}` or `["arrival=ts"]`. `rate`, `think_time` and
-    `output_tokens` supply what a file of conversations does not say, and `tokenizer` counts text that came without
-    counts, which is otherwise taken as four bytes a token.
+    `column` names a log's columns, as `{"arrival": "ts"}` or `["arrival=ts"]`; `where` picks its rows, and `rows` a
+    nested list. `rate`, `think_time` and `output_tokens` supply what a file of conversations does not say. `tokenizer`
+    counts text that came without counts, which is otherwise taken as four bytes a token.
     """
     paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     for valid, message in (
@@ -98,32 +101,40 @@ def import_trace(
         if not valid:
             raise InputError(message)
     think_ns = parse_time(think_time, "--think-time", zero_ok=True)
-    options = Options(_named_columns(column), time_unit, time_format, block_size, think_ns, output_tokens, seed)
+    options = Options(
+        _named_columns(column), where, rows, time_unit, time_format, block_size, think_ns, output_tokens, seed
+    )
     if tokenizer is not None:
         loaded = load_tokenizer(tokenizer)
         count = lru_cache(4096)(lambda text: len(loaded.encode(storable(text), add_special_tokens=False).ids))
         options = replace(options, count_tokens=count)
     rng = np.random.default_rng(seed)
     with claim_trace(output, force=force, inputs=paths) as path:
-        files_read = [_read(Source(file, options), format, rng if spread else None) for file in paths]
+        sources, passed_over = open_sources(paths, options, format)
+        files_read = [_read(source, name, rng if spread else None) for source, name in sources]
         names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and the other files"
         frames = timing.from_zero([file.rows for file in files_read], [file.zero_ns for file in files_read], names)
         formats, notes = [file.format for file in files_read], [note for file in files_read for note in file.notes]
+        notes += passed_over
         counts = sum((file.counts for file in files_read), Counter[str]())
-        untimed = [file for file, read in zip(paths, files_read, strict=True) if not read.has_times]
-        del files_read
+        untimed = [source.path for source, _ in sources if not source.has_times]
+        del files_read, sources
         if untimed and rate is None:
-            if len(untimed) < len(paths):
+            if len(untimed) < len(frames):
                 raise InputError(f"{untimed[0]} has no times, and other files do. Import it on its own.")
             rate = DEFAULT_RATE
             notes.append(f"the source has no times: sessions start at --rate {rate:g}")
-        origin = {"command": "import", "formats": formats, "files": [storable(file.name) for file in paths]}
+        origin: dict[str, object] = {"command": "import", "formats": formats}
+        if no_text:
+            notes.append(f"it holds only {HOLDS}")
+        else:
+            origin["files"] = [storable(file.name) for file in paths]
         try:
-            rows = _merged(frames, rate, rng)
-            write_trace(rows, path, origin)
+            trace = _merged(frames, rate, rng)
+            write_trace(without_text(Trace(trace)) if no_text else trace, path, origin)
         except InputError as error:
             raise InputError(f"{names} cannot be made a trace. In {error}") from None
-    return _summary(rows, path, formats, counts, notes)
+    return _summary(trace, path, formats, counts, notes)
 
 
 def _named_columns(column: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
@@ -142,30 +153,19 @@ class _File(NamedTuple):
     format: str
     rows: pl.DataFrame
     zero_ns: int
-    has_times: bool
     counts: Counter[str]
     notes: list[str]
 
 
-def _read(source: Source, format: str | None, spreading: np.random.Generator | None) -> _File:
-    if source.is_parquet and is_trace(source.path):
-        raise source.error('is a trace already. "tracekit transform" merges and reshapes traces.')
-    try:
-        format = format or format_of(source)
+def _read(source: Source, format: str, spreading: np.random.Generator | None) -> _File:
+    with source.explaining_faults():
         rows = READERS[format].read(source)
-    except RecursionError:
-        raise source.error("nests too deeply.") from None
-    except MemoryError:
-        raise source.error("does not fit in memory. Split it.") from None
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise source.error(f"cannot be read: {reason}.") from None
     if source.has_times and (tick_ns := timing.coarse_tick_ns(rows)):
         rows = timing.spread_ticks(rows, tick_ns, spreading) if spreading else rows
         effect = "requests were spread over each" if spreading else "requests replay in bursts unless you --spread"
         source.notes.append(f"timestamps move in ticks of {format_time(tick_ns)}: {effect}")
     zero_ns = rows["arrival_ns"][0] if source.zero_ns is None else source.zero_ns
-    return _File(format, rows, zero_ns, source.has_times, source.counts, source.notes)
+    return _File(format, rows, zero_ns, source.counts, source.notes)
 
 
 def _merged(frames: list[pl.DataFrame], rate: float | None, rng: np.random.Generator) -> pl.DataFrame:

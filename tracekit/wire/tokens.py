@@ -5,7 +5,7 @@ Providers differ on both. Replies, recordings and imports all get their counts f
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -60,6 +60,17 @@ def read_usage(usage: object, *, has_output: bool = False) -> TokenCounts:
     stated = StatedUsage()
     stated.add(usage)
     return stated.counts(has_output=has_output)
+
+
+def names_of(what: str) -> list[str]:
+    """The names of one count, such as `cached` or `cache_written`, for a reader of tables."""
+    return _NAMES[what].split()
+
+
+def leaves_out_cache(names: Iterable[str]) -> bool:
+    """Whether the input count, among counts of these names, is only what the cache neither held nor took."""
+    spelled = set(map(_snake_case, names))
+    return not spelled.isdisjoint(_CACHE_APART) and spelled.isdisjoint(_CACHE_WITHIN)
 
 
 def settled(
@@ -142,7 +153,7 @@ class StatedUsage:
 
     @property
     def _is_cache_apart(self) -> bool:
-        return not self._names.isdisjoint(_CACHE_APART) and self._names.isdisjoint(_CACHE_WITHIN)
+        return leaves_out_cache(self._names)
 
 
 def _counts_in(usage: Any) -> Iterator[tuple[str, int]]:

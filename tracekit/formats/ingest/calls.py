@@ -1,21 +1,23 @@
 """What the formats with text have in common: finding the API, decoding a reply, and linking the turns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import polars as pl
 
-from tracekit.common.jsonio import Json, loads
+from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.common.limits import MAX_TIME_NS
 from tracekit.formats.ingest.source import Source
 from tracekit.link.linker import Call, link_calls
-from tracekit.wire.apis import APIS, api_at
+from tracekit.wire.apis import api_at, api_like
 from tracekit.wire.reply import string
 
 NOT_LLM_CALLS = "calls that do not generate text, left out"
+_LEAST_BYTES_PER_TOKEN = 1.5  # even digits and code take more
+_TEMPLATE_BYTES = 64  # what a template adds to the shortest prompt
 
 # A gateway logs these with the body. They hold keys, or would choose where a replayed request goes.
 _GATEWAY_FIELDS = re.compile(
@@ -23,8 +25,9 @@ _GATEWAY_FIELDS = re.compile(
 )
 
 
-def linked(source: Source, exchanges: Sequence[Call]) -> pl.DataFrame:
-    """The rows, on the file's own clock. An exchange whose body holds only a model gives a row of lengths alone."""
+def linked(source: Source, calls: Iterable[Call]) -> pl.DataFrame:
+    """The rows, on the file's own clock. A call whose body holds only a model gives a row of lengths alone."""
+    exchanges = list(calls)
     usable = [
         replace(call, body=_without_secrets(call.body)) for call in exchanges if _has_text(call) or call.input_tokens
     ]
@@ -43,6 +46,11 @@ def linked(source: Source, exchanges: Sequence[Call]) -> pl.DataFrame:
     return link_calls(usable, source.options.count_tokens).with_columns(
         pl.col("arrival_ns") + min(starts), *(pl.when(has_text).then(name) for name in ("added", "options", "reply"))
     )
+
+
+def holds_the_prompt(body: Json, input_tokens: int | None) -> bool:
+    """False where tools or media were not logged, or the text was cut short, so that it would be a lighter load."""
+    return len(dumps(body)) >= _LEAST_BYTES_PER_TOKEN * (input_tokens or 0) - _TEMPLATE_BYTES
 
 
 def _has_text(call: Call) -> bool:
@@ -65,9 +73,8 @@ def api_of_body(body: Json) -> str | None:
     """For a log that does not say where a request went."""
     if "embed" in string(body.get("model")):
         return None
-    if "messages" in body:
-        return "messages" if "system" in body or "anthropic_version" in body else "chat"
-    return next((name for name in ("completions", "responses") if APIS[name].messages_field in body), None)
+    api = api_like(body)
+    return api.name if api else None
 
 
 def parsed(value: Any) -> Any:

@@ -1,136 +1,96 @@
 """Any log with one row per request. A tabular format is a `Layout`: the names under which it has the fields."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import polars as pl
 
+from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TOKENS
 from tracekit.formats.ingest import cells
+from tracekit.formats.ingest.checks import checked
+from tracekit.formats.ingest.choose import choose_formulas, missing_column
+from tracekit.formats.ingest.fields import COUNTS, MOMENTS, SPANS, TEXTS, USUAL_NAMES, VERBATIM
+from tracekit.formats.ingest.formulas import Formula, find_formula
 from tracekit.formats.ingest.requests import to_trace
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.table import Header, batches, headers
 
-_MOMENTS, _SPANS = ("arrival", "first_token", "end"), ("duration", "ttft", "think")
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "block_size")
-_VERBATIM = ("body", "messages", "reply")
-
-# Every field, with the names under which it is found unasked. Case and punctuation do not count.
-USUAL_NAMES = {
-    "arrival": "arrival arrival_ns arrival_ms arrival_time timestamp timestamp_ms start_time ts time created_at",
-    "input_tokens": "input_tokens prompt_tokens input_length usage.input_tokens usage.prompt_tokens",
-    "output_tokens": "output_tokens completion_tokens output_length usage.output_tokens usage.completion_tokens",
-    "cached_tokens": "cached_tokens usage.prompt_tokens_details.cached_tokens",
-    "session": "session session_id conversation_id",
-    "parent_session": "parent_session parent_session_id",
-    "id": "request_id id",
-    "parent": "parent",
-    "group": "group tenant",
-    "api": "api",
-    "model": "model model_name",
-    "status": "status status_code http_status",
-    "duration": "duration_ns duration_ms duration_s latency_ms latency_s",
-    "ttft": "ttft_ns ttft_ms ttft_s",
-    "think": "think_ns think_ms think_s",
-    "end": "end_time",
-    "first_token": "first_token_time",
-    "hash_ids": "hash_ids",
-    "block_size": "block_size",
-    "body": "body request_body",
-    "messages": "messages",
-    "reply": "reply response response_body",
-}
-_LEAST = [USUAL_NAMES["arrival"].split(), [*USUAL_NAMES["input_tokens"].split(), "body", "request_body", "messages"]]
+_COLUMN_OF = {"id": "request_id", **{field: f"{field}_ns" for field in (*MOMENTS, *SPANS)}}
+_LEAST = [USUAL_NAMES["arrival"], [name for field in ("input_tokens", *TEXTS) for name in USUAL_NAMES[field]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     required: Mapping[str, str]  # by which the format is known
-    optional: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    optional: Mapping[str, str | tuple[str, ...]] = dataclasses.field(default_factory=dict)
     time_unit: str | None = None
     block_size: int = 512
     tokens_source: str = "file"
+    fits: Callable[[pl.DataFrame], bool] = lambda _: True  # is shown the first rows' fields, as text
     adjust: Callable[[pl.DataFrame], pl.DataFrame] = lambda rows: rows
 
     def recognises(self, source: Source) -> bool:
-        needs = [[name] for name in self.required.values()] or _LEAST
-        return any(all(any(map(header.find, names)) for names in needs) for header in headers(source))
+        if not self.required:
+            return any(all(any(map(header.find, names)) for names in _LEAST) for header in headers(source))
+        if not any(map(self._has_required, headers(source))):
+            return False
+        header, formulas = self._formulas(source)
+        opening = next(_batches(source, header, formulas), None)
+        return opening is None or self.fits(opening)
 
     def read(self, source: Source) -> pl.DataFrame:
-        header, columns = self._header(source)
+        header, formulas = self._formulas(source)
+        rows = self._parsed(source, header, formulas)
+        names = {field: formula.text for field, formula in formulas.items() if field in rows.columns}
         if not self.required:
-            source.notes.append("columns: " + ", ".join(f"{field}={name}" for field, name in columns.items()))
-        rows = self._parsed(source, header, columns).with_columns(tokens_source=pl.lit(self.tokens_source))
+            source.notes.append("columns: " + ", ".join(f"{field}={name}" for field, name in names.items()))
+        rows = checked(source, rows.rename(_COLUMN_OF, strict=False), names, is_known=bool(self.required))
+        rows = rows.with_columns(tokens_source=pl.lit(self.tokens_source))
         return to_trace(source, self.adjust(rows), self.block_size)
 
-    def _header(self, source: Source) -> tuple[Header, dict[str, str]]:
-        """The line that names the most fields, and the column of each."""
-        asked = source.options.columns
-        names = {field: usual.split() for field, usual in USUAL_NAMES.items() if not self.required}
-        names |= {field: [name] for field, name in {**self.required, **self.optional, **asked}.items() if name}
-        names = {field: known for field, known in names.items() if asked.get(field) != ""}
+    def _has_required(self, header: Header) -> bool:
+        formulas = (find_formula(header, text) for text in self.required.values())
+        return all(formula and not formula.reaches_inside for formula in formulas)
 
-        def matches(header: Header) -> dict[str, list[str]]:
-            found = {field: next(filter(None, map(header.find, known)), []) for field, known in names.items()}
-            taken = [column for field in asked for column in found.get(field, ())]
-            return {
-                field: match for field, match in found.items() if match and (field in asked or match[0] not in taken)
-            }
+    def _formulas(self, source: Source) -> tuple[Header, dict[str, Formula]]:
+        own = {**self.required, **self.optional}
+        names = {field: (known,) if isinstance(known, str) else known for field, known in own.items()}
+        return choose_formulas(source, names or USUAL_NAMES, list(self.required))
 
-        header = max(headers(source), key=lambda header: (len(matches(header)), len(header.keys)), default=Header({}))
-        found = matches(header)
-        listed = ", ".join(name.strip()[:40] for name in list(header.keys)[:30]) or "none"
-        has_text = "body" in found or "messages" in found
-        for needed in (*filter(asked.get, asked), *self.required, "arrival", *(() if has_text else ["input_tokens"])):
-            if needed not in found and needed in names:
-                what = repr(names[needed][0]) if needed in asked or self.required else f"for {needed}"
-                raise source.error(
-                    f"has no column {what}. Name it with --column {needed}=NAME.\nIts columns: {listed}."
-                )
-        for name, *others in found.values():
-            if others or [known.strip() for known in header.keys].count(name) > 1:
-                raise source.error(f"has two columns named {name!r}. Rename one.")
-        if "parent" in found and "id" not in found:
-            raise source.error("has parents but no ids for them to name. Give --column id=NAME.")
-        return header, {field: match[0] for field, match in found.items()}
-
-    def _parsed(self, source: Source, header: Header, columns: Mapping[str, str]) -> pl.DataFrame:
-        parsers = {field: self._parser(source, header, field, name) for field, name in columns.items()}
+    def _parsed(self, source: Source, header: Header, formulas: Mapping[str, Formula]) -> pl.DataFrame:
+        parsers = {field: self._parser(source, header, field, formula.text) for field, formula in formulas.items()}
         parsed = {field: parser for field, parser in parsers.items() if parser}
         rest = []
-        for batch in batches(source, header, columns):
-            batch = batch.with_columns(cells.trimmed(batch[field]) for field in columns if field not in _VERBATIM)
-            if header.separator:  # files that were joined end to end repeat their header
-                batch = batch.filter(pl.col("arrival").ne_missing(columns["arrival"]))
-            batch = batch.filter(pl.any_horizontal(pl.exclude("at").is_not_null()))
+        for batch in _batches(source, header, formulas):
+            source.count("rows that --where leaves out", batch.filter(is_picked=False).height)
+            batch = batch.filter("is_picked").drop("is_picked")
             for field, parser in parsed.items():
                 parser.add(batch[field], batch["at"])
-            if "status" in columns:
+            if "status" in formulas:
                 batch = batch.with_columns(cells.translated(batch["status"], cells.status_of))
             rest.append(batch.drop(*parsed))
-        if not rest:
-            raise source.error("has no requests.")
-        rows = pl.concat(rest, rechunk=False).rename({"id": "request_id"}, strict=False)
-        rows = rows.with_columns(
-            parser.finish().alias(f"{field}_ns" if field in _MOMENTS + _SPANS else field)
-            for field, parser in parsed.items()
+        if not any(batch.height for batch in rest):
+            raise source.error("has no row that --where picks." if source.options.where else "has no requests.")
+        rows = pl.concat(rest, rechunk=False).with_columns(
+            parser.finish().alias(field) for field, parser in parsed.items()
         )
-        for moment, span in (("end_ns", "duration_ns"), ("first_token_ns", "ttft_ns")):
-            if moment in rows.columns and span not in rows.columns:
-                since = pl.col(moment) - pl.col("arrival_ns")
-                rows = rows.with_columns(pl.when(since >= 0).then(since).alias(span))
-        return rows.drop("end_ns", "first_token_ns", strict=False)
+        dead_ends = [field for field, formula in formulas.items() if formula.reaches_inside and not rows[field].count()]
+        for field in set(dead_ends) & source.options.columns.keys():
+            raise source.error(f"has no row with a value for --column {field}={formulas[field].text}. Check the path.")
+        return rows.drop(dead_ends)
 
     def _parser(self, source: Source, header: Header, field: str, name: str) -> cells.Column | None:
-        if field in _COUNTS:
+        if field in COUNTS:
             return cells.Column(source, name, f"a whole number from 0 to {MAX_TOKENS:,}", lambda _: {"": cells.counts})
         if field == "hash_ids":
             return cells.Column(source, name, "a list of whole numbers", lambda _: {"": cells.id_lists})
-        if field not in _MOMENTS + _SPANS:
+        if field not in MOMENTS + SPANS:
             return None
-        asked, named = source.options.time_unit, cells.named_unit(name)
-        unit = asked or named if field in _MOMENTS else named or asked
+        is_rescaled = not header.find(name) and ("*" in name or "/" in name)  # as is latency_ms / 1000
+        asked, named = source.options.time_unit, None if is_rescaled else cells.named_unit(name)
+        unit = asked or named if field in MOMENTS else named or asked
         readings = partial(
             cells.time_readings, source, name, unit=unit, usual_unit=self.time_unit, semicolons=header.separator == ";"
         )
@@ -141,3 +101,46 @@ class Layout:
 
 
 ANY_LOG = Layout({})
+
+
+def has_numeric_times(rows: pl.DataFrame) -> bool:
+    """For a format whose times are numbers, so that a log with the same names and dates is not taken for it."""
+    return not rows["arrival"].cast(pl.String).str.contains(r"\d[-/:]\d").any()
+
+
+def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) -> Iterator[pl.DataFrame]:
+    """The fields as text, `at` and `is_picked`. Empty rows are left out."""
+    where = source.options.where
+    condition = find_formula(header, where) if where else None
+    if where and not condition:
+        raise missing_column(source, header, f"that --where {where!r} needs, or that is no SQL. Text goes in 'quotes'")
+    used = [*formulas.values(), *filter(None, [condition])]
+    columns = list(dict.fromkeys(column for formula in used for column in formula.columns))
+    for places, stored in batches(source, header, columns):
+        if header.separator:  # files that were joined end to end repeat their header
+            is_row = stored[columns[0]].str.strip_chars().ne_missing(columns[0].strip())
+            places, stored = places.filter(is_row), stored.filter(is_row)
+        fields = []
+        for field, formula in formulas.items():
+            values = _values(source, f"--column {field}", formula, stored, counts=field in COUNTS)
+            fields.append((values if field in VERBATIM else cells.trimmed(values)).alias(field))
+        batch = pl.DataFrame(fields).with_columns(at=places, is_picked=_picked(source, condition, stored))
+        yield batch.filter(pl.any_horizontal(pl.col(*formulas).is_not_null()))
+
+
+def _picked(source: Source, condition: Formula | None, stored: pl.DataFrame) -> pl.Expr:
+    if condition is None:
+        return pl.lit(True)
+    answers = _values(source, "--where", condition, stored, counts=False).cast(pl.String).str.to_lowercase()
+    if not answers.drop_nulls().is_in(["true", "false"]).all():
+        raise InputError(
+            f"--where: {condition.text!r} is neither true nor false. Write it like \"role = 'assistant'\"."
+        )
+    return pl.lit(answers.eq_missing("true"))
+
+
+def _values(source: Source, option: str, formula: Formula, stored: pl.DataFrame, *, counts: bool) -> pl.Series:
+    try:
+        return formula.values(stored, counts=counts)
+    except ValueError as error:
+        raise source.error(f"has values that {option} {formula.text!r} cannot be worked out for: {error}.") from None

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracekit.common.jsonio import dumps
-from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, linked, parsed
+from tracekit.common.jsonio import Json, dumps, loads
+from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, holds_the_prompt, linked, parsed
 from tracekit.formats.ingest.cells import translated
+from tracekit.formats.ingest.checks import kept
 from tracekit.formats.ingest.hash_ids import with_blocks
 from tracekit.formats.ingest.sessions import with_parents
 from tracekit.formats.ingest.source import Source
@@ -14,8 +15,9 @@ from tracekit.link.capture import Capture, to_call
 from tracekit.link.linker import Call
 from tracekit.trace.history import Row
 from tracekit.trace.validate import DTYPES
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, DEFAULT_API
 
+_LITELLM_CALLS = {"completion": "chat", "text_completion": "completions", "anthropic_messages": "messages"}
 _AS_LOGGED = ("status", "ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "group", "session")
 
 
@@ -24,22 +26,18 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
 
     Times stay on the file's own clock.
     """
-    if "request_id" in rows.columns:
-        is_first = pl.struct(pl.exclude("at", "hash_ids")).is_first_distinct() | pl.col("request_id").is_null()
-        rows = _kept(source, rows, is_first, "repeated rows, left out")
     if "api" in rows.columns:
         apis = translated(rows["api"], _api_named)
         if apis.count():  # otherwise the column is about something else
-            rows = _kept(source, rows, pl.col("api").is_null() | apis.is_not_null(), NOT_LLM_CALLS)
+            rows = kept(source, rows, pl.col("api").is_null() | apis.is_not_null(), NOT_LLM_CALLS)
         rows = rows.with_columns(translated(rows["api"], _api_named))
     rows = _in_order(source, rows)
-    texts = [pl.col(name).str.contains(r'^\s*\[?\s*\{\s*"') for name in ("body", "messages") if name in rows.columns]
-    if texts and rows.select(pl.any_horizontal(texts).any()).item():
-        return linked(source, [call for row in rows.iter_rows(named=True) if (call := _exchange(source, row))])
+    if _has_text(rows):
+        return linked(source, (call for row in rows.iter_rows(named=True) if (call := _call(source, row))))
     if "input_tokens" not in rows.columns or not rows["input_tokens"].count():
         raise source.error("has neither prompts nor their lengths. Give --column input_tokens=NAME.")
     if rows["input_tokens"].has_nulls():
-        rows = _kept(source, rows, pl.col("input_tokens").is_not_null(), "rows with no prompt length, left out")
+        rows = kept(source, rows, pl.col("input_tokens").is_not_null(), "rows with no prompt length, left out")
     if {"session", "parent", "hash_ids"} & set(rows.columns):
         absent = [name for name in ("session", "status", "duration_ns") if name not in rows.columns]
         rows = rows.with_columns(pl.lit(None, DTYPES[name]).alias(name) for name in absent)
@@ -48,6 +46,12 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
         stated = rows["block_size"].max() if "block_size" in rows.columns else None
         rows = with_blocks(source, rows, stated if isinstance(stated, int) and stated else block_size)
     return rows.select(name for name in DTYPES if name in rows.columns)
+
+
+def _has_text(rows: pl.DataFrame) -> bool:
+    texts = [pl.col(name).str.contains(r'^\s*\[?\s*\{\s*"') for name in ("body", "messages") if name in rows.columns]
+    texts += [pl.col("prompt").is_not_null()] if "prompt" in rows.columns else []
+    return bool(texts) and rows.select(pl.any_horizontal(texts).any()).item()
 
 
 def _in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
@@ -63,20 +67,37 @@ def _in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _api_named(name: str) -> str | None:
-    """From our name, a route, or LiteLLM's name for the call."""
-    calls = {"completion": "chat", "text_completion": "completions", "nthropic_messages": "messages"}
-    bare = name.lower().removeprefix("a")
-    return bare if bare in APIS else calls.get(bare) or api_of_url(name)
+    """From our name, a route, or LiteLLM's name for the call, which starts with an "a" where it is asynchronous."""
+    name = name.lower()
+    for spelling in (name, name.removeprefix("a")):
+        if known := (spelling if spelling in APIS else _LITELLM_CALLS.get(spelling)):
+            return known
+    return api_of_url(name)
 
 
-def _exchange(source: Source, row: Row) -> Call | None:
-    body, messages = parsed(row.get("body")), parsed(row.get("messages"))
+def _body(row: Row) -> Json:
+    """The request as it was logged whole, or put together from its parts. Empty where there is no text."""
+    body = parsed(row.get("body"))
     body = body.get("body", body) if isinstance(body, dict) else None  # some log the whole HTTP request
-    if not (isinstance(body, dict) and any(api.messages_field in body for api in APIS.values())):
-        body = {"messages": messages} if messages and isinstance(messages, list) else {}
+    if isinstance(body, dict) and any(api.messages_field in body for api in APIS.values()):
+        return body
+    messages, options = parsed(row.get("messages")), parsed(row.get("options"))
+    body = dict(options) if isinstance(options, dict) else {}
+    if messages and isinstance(messages, list):
+        body["messages"] = messages
+    elif row.get("prompt"):
+        api = APIS.get(row.get("api") or "", DEFAULT_API)
+        body = loads(api.join([("user", dumps(api.message("user", row["prompt"])))], None, body))
+    else:
+        return {}
+    return body if holds_the_prompt(body, row.get("input_tokens")) else {}
+
+
+def _call(source: Source, row: Row) -> Call | None:
+    body = _body(row)
     if row.get("model"):
         body.setdefault("model", row["model"])
-    if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else "chat")):
+    if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else DEFAULT_API.name)):
         source.count(NOT_LLM_CALLS)
         return None
     call = Call(api=api, body=body, start_ns=row["arrival_ns"], status=None, tokens_source=row["tokens_source"])
@@ -101,9 +122,3 @@ def _with_reply(call: Call, text: str) -> Call:
     if not decoded or not (decoded.reply or (isinstance(reply, dict) and reply.get("error"))):
         return call
     return decoded
-
-
-def _kept(source: Source, rows: pl.DataFrame, wanted: pl.Expr, others: str) -> pl.DataFrame:
-    kept = rows.filter(wanted)
-    source.count(others, rows.height - kept.height)
-    return kept

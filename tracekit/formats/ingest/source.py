@@ -3,11 +3,13 @@
 import io
 import json
 import re
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
@@ -28,6 +30,8 @@ Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is held whole, unlike lines
 _HEAD_BYTES = 4096
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".har"}
+_SAMPLED_RECORDS = 1000
+_SAMPLED_BYTES = 16 << 20
 _PIECE_CHARS = 8 << 20
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _BLANKS = re.compile(r"\s*")
@@ -36,6 +40,8 @@ _BLANKS = re.compile(r"\s*")
 @dataclass(frozen=True)
 class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
+    where: str | None = None
+    rows: str | None = None
     time_unit: str | None = None
     time_format: str | None = None
     block_size: int | None = None
@@ -51,7 +57,9 @@ class Source:
         self.counts: Counter[str] = Counter()  # what was mended or left out, and how often
         self.notes: list[str] = []
         if not path.is_file():
-            raise self.error("is not a file. Name the files themselves." if path.exists() else "does not exist.")
+            raise self.error(
+                "is neither a file nor a folder. Save it as a file." if path.exists() else "does not exist."
+            )
         with self._reading():
             with path.open("rb") as file:
                 magic = file.read(4)
@@ -66,6 +74,9 @@ class Source:
         if not opening and len(head) < _HEAD_BYTES:
             raise self.error("is empty.")
         self.is_json = bool(re.match(r"\{|\[\s*[{\[\]]", opening) or _JSON_SUFFIXES & set(path.suffixes))
+        self.has_records = self.is_json or self.is_parquet
+        if options.rows and not self.has_records:
+            raise self.error("is neither JSON nor Parquet, so it has no nested list for --rows.")
         self.unit = "row"  # what the numbers that name places in this file count
         self.has_times = True
         self.zero_ns: int | None = None  # where time begins, if not at the first request
@@ -84,6 +95,19 @@ class Source:
         except (ValueError, OverflowError) as error:
             raise self.error(f"does not fit its format: {error}.", at) from None
 
+    @contextmanager
+    def explaining_faults(self) -> Iterator[None]:
+        """What a library raises on a damaged file becomes an error that names the file."""
+        try:
+            yield
+        except RecursionError:
+            raise self.error("nests too deeply.") from None
+        except MemoryError:
+            raise self.error("does not fit in memory. Split it.") from None
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError) as error:
+            reason = str(error).partition("\n")[0][:200]
+            raise self.error(f"cannot be read: {reason}.") from None
+
     def pieces(self) -> Iterator[str]:
         """The text, in pieces of whole lines."""
         size = 0
@@ -99,7 +123,40 @@ class Source:
                 yield piece + rest
 
     def records(self) -> Iterator[tuple[int, Json]]:
-        """The objects of JSON Lines, of a JSON document or of Parquet, each with its number."""
+        """The file's objects, or with --rows the objects nested in them, each with its number."""
+        if not (path := self.options.rows):
+            yield from self._top_records()
+            return
+        found = False
+        for at, record in self._top_records():
+            for item in _items_at(record, path.split(".")):
+                found = True
+                yield at, item
+        if not found:
+            raise self.error(f"has no list of objects at --rows {path}.")
+
+    @cached_property
+    def sample(self) -> list[Json]:
+        """The first records, which tell the format and the columns."""
+        sample, size = [], 0
+        for _, record in islice(self.records(), _SAMPLED_RECORDS) if self.has_records else ():
+            sample.append(record)
+            if (size := size + len(repr(record))) > _SAMPLED_BYTES:
+                break
+        return sample
+
+    @cached_property
+    def first(self) -> Json:
+        """Empty where there is none."""
+        return next((record for _, record in self.records()), {}) if self.has_records else {}
+
+    def release(self) -> None:
+        """Let go of all that was read, so that a folder's files are not all in memory at once."""
+        for name in ("sample", "first", "_document"):
+            self.__dict__.pop(name, None)
+
+    def _top_records(self) -> Iterator[tuple[int, Json]]:
+        """The objects of JSON Lines, of a JSON document or of Parquet."""
         if self.is_parquet:
             with pq.ParquetFile(self.path) as file:
                 yield from enumerate(
@@ -110,11 +167,6 @@ class Source:
             if not isinstance(record, dict):
                 raise self.error("is not a JSON object.", at)
             yield at, record
-
-    @cached_property
-    def first(self) -> Json:
-        """The first record, which tells the format. Empty where there is none."""
-        return next((record for _, record in self.records()), {}) if self.is_json or self.is_parquet else {}
 
     @cached_property
     def _document(self) -> list[Any] | None:
@@ -162,6 +214,45 @@ class Source:
             raise self.error('is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from None
         except (OSError, pa.ArrowException) as error:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+class JoinedSource(Source):
+    """Files of one log, read as one: its rotated segments, or an agent's sessions and their sub-agents."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(parts[0].path, parts[0].options)
+        self._parts = parts
+        self._starts = [0]  # places are numbered on from file to file
+
+    def records(self) -> Iterator[tuple[int, Json]]:
+        start = 0
+        for number, part in enumerate(self._parts):
+            if number == len(self._starts):
+                self._starts.append(start)
+            at = 0
+            for at, record in part.records():
+                yield start + at, record
+            part.release()
+            start += at
+
+    def error(self, what: str, at: int | None = None) -> InputError:
+        if at is None:
+            return super().error(what)
+        number = bisect_left(self._starts, at) - 1
+        return self._parts[number].error(what, at - self._starts[number])
+
+
+def _items_at(record: Json, path: list[str]) -> Iterator[Json]:
+    """The objects at the end of the path, through any lists on the way. `outer` leads to the one that held each."""
+    inner = record.get(path[0])
+    if isinstance(inner, str):
+        with suppress(ValueError):
+            inner = loads(inner)
+    outer = {name: value for name, value in record.items() if name != path[0]}
+    for item in inner if isinstance(inner, list) else [inner]:
+        if isinstance(item, dict):
+            nested = {"outer": outer, **item}
+            yield from _items_at(nested, path[1:]) if path[1:] else [nested]
 
 
 def codec_of(data: bytes) -> str | None:

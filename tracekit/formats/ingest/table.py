@@ -20,8 +20,9 @@ Key = tuple[Any, ...]
 """Where a column is: a position in CSV, a path of names otherwise."""
 
 _TITLE_LINES = 50
-_SAMPLED_RECORDS = 1000
 _NESTING = 4
+_FIRST_BATCH_ROWS = 1000  # few, since the first batch is also read to tell the format
+_BATCH_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,11 @@ def headers(source: Source) -> list[Header]:
 
 
 def _read_headers(source: Source) -> list[Header]:
-    if source.is_parquet:
+    if source.is_parquet and not source.options.rows:
         schema = pl.scan_parquet(source.path, glob=False).collect_schema()
         return [Header(dict(_paths(schema)))]
-    if source.is_json:
-        sample = islice(source.records(), _SAMPLED_RECORDS)
-        return [Header({name: path for _, record in sample for name, path in _paths(record)})]
+    if source.has_records:
+        return [Header({name: path for record in source.sample for name, path in _paths(record)})]
     lines = next(source.pieces(), "").split("\n", _TITLE_LINES)[:_TITLE_LINES]
     found = []
     for at, line in enumerate(lines, 1):
@@ -77,12 +77,15 @@ def _paths(record: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[str, Ke
             yield from _paths(inner, path)
 
 
-def batches(source: Source, header: Header, columns: Mapping[str, str]) -> Iterator[pl.DataFrame]:
-    """The columns under new names, and `at`, the row's place. Values are text, or Parquet's dates and durations."""
-    keys = {field: header.keys[name] for field, name in columns.items()}
-    if source.is_parquet:
-        return _parquet_batches(source, keys)
-    return _json_batches(source, keys) if source.is_json else _csv_batches(source, header, keys)
+def batches(source: Source, header: Header, columns: Sequence[str]) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
+    """The rows' places in the file, and their columns. Values are text, or Parquet's dates and durations."""
+    keys = {f"column_{number}": header.keys[name] for number, name in enumerate(columns)}
+    if source.is_parquet and not source.options.rows:
+        read = _parquet_batches(source, keys)
+    else:
+        read = _json_batches(source, keys) if source.has_records else _csv_batches(source, header, keys)
+    for batch in read:
+        yield batch["at"], batch.drop("at").rename(dict(zip(keys, columns, strict=True)))
 
 
 def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
@@ -114,17 +117,19 @@ def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Ite
 def _json_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
     records = source.records()
     schema = {"at": pl.UInt32, **dict.fromkeys(keys, pl.String)}
-    while rows := [(at, *(_cell(record, key) for key in keys.values())) for at, record in islice(records, 20_000)]:
+    size = _FIRST_BATCH_ROWS
+    while rows := [(at, *(_cell(record, key) for key in keys.values())) for at, record in islice(records, size)]:
         yield pl.DataFrame(rows, schema, orient="row")
+        size = min(2 * size, _BATCH_ROWS)
 
 
 def _cell(value: Any, path: Sequence[str]) -> str | None:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
-    return _text(value)
+    return cell_text(value)
 
 
-def _text(value: Any) -> str | None:
+def cell_text(value: Any) -> str | None:
     return None if value is None else storable(value) if isinstance(value, str) else dumps(value).decode()
 
 
@@ -143,5 +148,5 @@ def _parquet_column(stored: pl.DataFrame, path: Key) -> pl.Series:
     for name in path[1:]:
         values = values.struct[name]
     if values.dtype.is_nested():
-        return pl.Series(list(map(_text, values.to_list())), dtype=pl.String)
+        return pl.Series(list(map(cell_text, values.to_list())), dtype=pl.String)
     return values if values.dtype in (pl.Datetime, pl.Duration) else values.cast(pl.String)

@@ -1,6 +1,7 @@
 """Arrival times after reading: one zero for all files, coarse clocks, and a rate for sessions that have no times."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,15 @@ from tracekit.content.arrivals import steady_arrivals
 from tracekit.trace.graph import first_alike
 
 _ARRIVAL = pl.col("arrival_ns")
+_LEAST_TIED = 0.05  # of the requests; fewer make no bursts worth a note
+_NOMINAL_TTFT_NS, _NOMINAL_TPOT_NS = 200 * MS, 20 * MS
+
+Count = TypeVar("Count", int, pl.Expr)
+
+
+def nominal_reply_ns(output_tokens: Count) -> Count:
+    """How long a reply is taken to last where a file does not say. Only open mode goes by it."""
+    return output_tokens * _NOMINAL_TPOT_NS + _NOMINAL_TTFT_NS
 
 
 def from_zero(frames: Sequence[pl.DataFrame], starts: Sequence[int], names: str) -> list[pl.DataFrame]:
@@ -25,7 +35,8 @@ def from_zero(frames: Sequence[pl.DataFrame], starts: Sequence[int], names: str)
 def coarse_tick_ns(rows: pl.DataFrame) -> int | None:
     """The clock's step, if it is long enough to have put many requests on one timestamp."""
     gaps = rows["arrival_ns"].diff()
-    if (gaps == 0).sum() < 0.05 * rows.height:
+    tied = rows["arrival_ns"].filter(gaps == 0)
+    if len(tied) < _LEAST_TIED * rows.height or tied.n_unique() < 2:  # one tie is sessions that start together
         return None
     # Not the least gap, since a tick can jitter, nor the median, since a quiet log skips ticks.
     tick = gaps.filter(gaps > 0).quantile(0.1, "lower")

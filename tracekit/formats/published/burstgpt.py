@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.formats.ingest.log import Layout
+from tracekit.formats.ingest.log import Layout, has_numeric_times
 
 
 def _with_status(rows: pl.DataFrame) -> pl.DataFrame:
@@ -16,5 +16,6 @@ LAYOUT = Layout(
     {"arrival": "Timestamp", "input_tokens": "Request tokens", "output_tokens": "Response tokens"},
     {"model": "Model", "group": "Log Type", "session": "Session ID", "duration": "Elapsed time"},
     time_unit="s",
+    fits=has_numeric_times,
     adjust=_with_status,
 )

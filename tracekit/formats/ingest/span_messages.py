@@ -6,28 +6,43 @@ from tracekit.common.jsonio import Json, dumps
 from tracekit.formats.ingest.calls import parsed
 from tracekit.wire.reply import string
 
-_NUMBERS = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "seed")
+_NUMBERS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "n",
+    "temperature",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "seed",
+)
 
 
 def body_of(attributes: Json) -> Json:
     """Only the model where the messages were not logged, or were cut off at a limit on length."""
-    messages = _messages(attributes.get("gen_ai.input.messages") or _flattened(attributes, "gen_ai.prompt"), "user")
+    messages = _messages(attributes.get("gen_ai.input.messages") or flattened(attributes, "gen_ai.prompt"), "user")
     model = string(attributes.get("gen_ai.request.model") or attributes.get("gen_ai.response.model"))
     if not messages:
         return {"model": model}
     if (system := attributes.get("gen_ai.system_instructions")) and messages[0]["role"] != "system":
         parts = parsed(system)
         messages = _chat({"parts": parts} if isinstance(parts, list) else {"content": system}, "system") + messages
-    tools = _objects(attributes.get("gen_ai.tool.definitions") or _flattened(attributes, "llm.request.functions"))
+    tools = _objects(attributes.get("gen_ai.tool.definitions") or flattened(attributes, "llm.request.functions"))
     asked = {name: parsed(attributes.get(f"gen_ai.request.{name}")) for name in _NUMBERS}
-    body = {"model": model, "messages": messages, "tools": list(map(_tool, tools))}
-    return {name: value for name, value in body.items() if value} | {
-        name: value for name, value in asked.items() if type(value) in (int, float)
+    asked["n"] = asked["n"] or parsed(attributes.get("gen_ai.request.choice.count"))
+    body = {
+        "model": model,
+        "messages": messages,
+        "tools": list(map(_tool, tools)),
+        "stream": attributes.get("gen_ai.request.stream") is True,
+        "response_format": attributes.get("gen_ai.output.type") == "json" and {"type": "json_object"},
     }
+    numbers = {name: value for name, value in asked.items() if type(value) in (int, float)}
+    return {name: value for name, value in body.items() if value} | numbers
 
 
 def reply_of(attributes: Json) -> list[Json]:
-    choices = attributes.get("gen_ai.output.messages") or _flattened(attributes, "gen_ai.completion")
+    choices = attributes.get("gen_ai.output.messages") or flattened(attributes, "gen_ai.completion")
     if messages := _messages(choices, "assistant"):
         return messages[:1]
     text = string(attributes.get("gen_ai.output.text") or attributes.get("gen_ai.output"))
@@ -39,7 +54,7 @@ def reply_of(attributes: Json) -> list[Json]:
     return _chat({"tool_calls": calls} if calls else {"content": text}, "assistant") if text else []
 
 
-def _flattened(attributes: Json, prefix: str) -> list[Json]:
+def flattened(attributes: Json, prefix: str) -> list[Json]:
     """The list that was written as `prefix.0.role`, `prefix.0.content` and so on."""
     items: dict[int, Json] = {}
     for name, value in attributes.items():
@@ -61,7 +76,7 @@ def _messages(value: Any, usual_role: str) -> list[Json]:
 def _chat(logged: Json, usual_role: str) -> list[Json]:
     """One logged message in the chat API's form, where each result of a tool is a message of its own."""
     parts = _objects(logged.get("parts"))
-    calls = _objects(logged.get("tool_calls")) or _flattened(logged, "tool_calls")
+    calls = _objects(logged.get("tool_calls")) or flattened(logged, "tool_calls")
     calls += [part for part in parts if part.get("type") == "tool_call"]
     results = [
         {"role": "tool", "tool_call_id": part.get("id"), "content": _text(part.get("response", part.get("result")))}

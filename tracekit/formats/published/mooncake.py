@@ -1,22 +1,31 @@
-"""Mooncake: JSON Lines of lengths and hash ids. It states no sessions, so none are made up."""
+"""Mooncake: JSON Lines of lengths and hash ids. Where it states no sessions, none are made up."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
+import polars as pl
 
 from tracekit.common.units import MS
 from tracekit.content.blocks import BlockEncoder
-from tracekit.formats.ingest.log import Layout
+from tracekit.formats.ingest.log import Layout, has_numeric_times
 from tracekit.formats.ingest.whole_prompts import whole_prompts
 from tracekit.trace.history import Row
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
 
+
+def _has_milliseconds(rows: pl.DataFrame) -> bool:
+    """Other logs have the same three names, with dates or with seconds and their fractions."""
+    has_fractions = rows["arrival"].cast(pl.String).str.contains(r"^\d+[.,]\d*[1-9]").any()
+    return has_numeric_times(rows) and ("hash_ids" in rows.columns or not has_fractions)
+
+
 LAYOUT = Layout(
     {"arrival": "timestamp", "input_tokens": "input_length", "output_tokens": "output_length"},
-    {"hash_ids": "hash_ids"},
+    {"hash_ids": "hash_ids", "session": "session_id"},
     time_unit="ms",
+    fits=_has_milliseconds,
 )
 
 OPENING = b'{"exported_by":"tracekit",'

@@ -1,0 +1,1 @@
+"""Public traces of times, lengths and hashes, which hold no text."""
