@@ -39,6 +39,7 @@ class Row(msgspec.Struct, gc=False):
     family_size: int = 1
     family_start_ns: int = 0
     ideal_cached_tokens: int | None = None
+    session_requests: int | None = None
     lap: int = 0
 
 

@@ -18,6 +18,7 @@ REQUESTS = pa.schema(
         column("session", _TEXT, "The conversation."),
         column("group", _TEXT, "Tenant or workload class."),
         column("turn", _INT, "1 without parents, else one more than the highest turn among them."),
+        column("session_requests", _INT, "Under --duration, how many requests the session has in the trace."),
         column("api", _TEXT, "The API that it was sent to."),
         column("model", _TEXT, "The model asked for."),
         column("url", _TEXT, "The server, without secrets."),

@@ -19,7 +19,7 @@ from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.trace.credentials import rows_without_credentials
 from tracekit.trace.graph import Edges, Positions, first_alike, first_connected, on_a_cycle, positions_of
-from tracekit.trace.history import added_column
+from tracekit.trace.history import IS_REPLAYED, added_column
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.schema import FORMAT_VERSION, METADATA_KEY
 from tracekit.trace.validate import DTYPES, check_chains, check_content, check_messages, checked_columns
@@ -120,6 +120,13 @@ class Trace:
         return (
             first_connected(len(self), Edges(children[crossing], parents[crossing]))[first] if crossing.any() else first
         )
+
+    @cached_property
+    def session_requests(self) -> Positions:
+        """For each row, how many rows of its session a replay sends."""
+        with self.reading():
+            is_replayed = _array(self.columns("status"), IS_REPLAYED)
+        return np.bincount(self._sessions, is_replayed).astype(np.int32)[self._sessions]
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -211,3 +211,12 @@ def test_a_report_loads_nothing_that_takes_a_second_to_import(run):
     code = f"import sys, tracekit; tracekit.report({str(run(healthy()))!r}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "polars" in modules and not {"plotly", "scipy.stats"} & set(modules)
+
+
+def test_sessions_cut_by_the_duration_do_not_count_as_whole(sim_url, tmp_path):
+    trace = pl.DataFrame(
+        {"session": ["whole", "cut", "whole", "cut", "cut"], "arrival_ns": [0, 0, 10**7, 10**7, 10**11]}
+    )
+    trace = trace.with_columns(input_tokens=20, output_tokens=2)
+    report = tracekit.replay(trace, output=tmp_path / "run", url=sim_url, duration="300ms", mode="open").figures
+    assert (report["requests"]["ok"], report["session_ms"]["count"]) == (4, 1)

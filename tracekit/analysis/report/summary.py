@@ -140,8 +140,7 @@ def _whole_sessions(requests: pl.DataFrame, info: RunInfo, latency: Latency) -> 
     """A run that ends before its trace does leaves sessions without their last turns, which are not in the log."""
     is_whole = (metrics.is_ok() & pl.col("measured")).all()
     if info.ended != "complete":
-        in_trace = pl.first("session_requests") if "session_requests" in requests.columns else pl.lit(None)
-        is_whole &= in_trace == pl.len()
+        is_whole &= pl.first("session_requests") == pl.len()
     times = pl.col("due_ns", "planned_ns", "end_ns").min()
     return requests.group_by("session", maintain_order=True).agg(latency.ms, times, whole=is_whole).filter("whole")
 

@@ -99,7 +99,7 @@ class Feed:
         held, read, whole_below = pl.DataFrame(), 0, 0
         for rows in self._rows():
             read += rows.height
-            known = [name for name in _SENT_COLUMNS if rows[name].null_count() < rows.height]
+            known = [name for name in _SENT_COLUMNS if name in rows and rows[name].null_count() < rows.height]
             lines = rows.select("family", line=pl.struct(known).struct.json_encode(), logged_id=logged_id)
             if by_family:
                 # A faster server makes a later turn due before its arrival time, so a family goes out whole.
@@ -116,6 +116,8 @@ class Feed:
         starts_ns = np.empty(len(self._size), np.int64)
         for rows, ideal in self._with_ideal_hits():
             family = self._family[read : read + rows.height]
+            if self._load.duration_ns:  # so that the report can tell which sessions were cut short
+                rows = rows.with_columns(session_requests=self._trace.session_requests[read : read + rows.height])
             read += rows.height
             numbers, firsts = np.unique(family, return_index=True)
             starts_ns[numbers[numbers >= begun]] = rows["arrival_ns"].to_numpy()[firsts[numbers >= begun]]

@@ -155,6 +155,7 @@ class Loop:
                 "released_ns": task.released_ns,
                 "asked_input_tokens": row.input_tokens,
                 "ideal_cached_tokens": row.ideal_cached_tokens,
+                "session_requests": row.session_requests,
                 "recorded_cached_tokens": row.cached_tokens,
                 "recorded_output_tokens": row.output_tokens,
                 **outcome,
