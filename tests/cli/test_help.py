@@ -33,7 +33,7 @@ def test_options_and_commands_are_grouped():
 def test_python_keywords_are_the_options(name):
     keywords = inspect.signature(getattr(tracekit, name.replace("import", "import_trace"))).parameters
     flags = {param.opts[0] for param in COMMANDS[name].params if param.opts[0].startswith("--")}
-    printing = {"--json", "--markdown", "--csv", "--print-workload"}
+    printing = {"--config", "--json", "--markdown", "--csv", "--print-workload"}
     renamed = {"--from": "start", "--to": "end"}
     assert {renamed.get(flag, flag[2:].replace("-", "_")) for flag in flags - printing} <= set(keywords)
 

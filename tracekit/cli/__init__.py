@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tracekit import __version__
+from tracekit.cli.config import with_config
 from tracekit.cli.help import Command, CommandGroup
 
 _COMMANDS = {
@@ -25,7 +26,7 @@ app = typer.Typer(
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
         _module = import_module(f"tracekit.cli.{_name}")
-        app.command(_name.rstrip("_"), cls=Command, rich_help_panel=_panel)(_module.command)
+        app.command(_name.rstrip("_"), cls=Command, rich_help_panel=_panel)(with_config(_module.command))
 
 
 def _print_version(asked: bool) -> None:

@@ -31,6 +31,7 @@ from tracekit.replayer.setup.dry_run import describe
 from tracekit.replayer.setup.preflight import prepare
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
+from tracekit.run.labels import parse_labels
 from tracekit.run.schema import Ending, RunInfo, TraceInfo
 from tracekit.run.write import NewParent, RunWriter, is_run, new_folder
 from tracekit.trace.read import Trace, TraceSource
@@ -210,6 +211,7 @@ class _Job:
             options=stored,
             target=setup.info,
             trace=self.trace_info,
+            labels=parse_labels(options.label),
             salt=setup.settings.salt,
             workers=[worker.info for worker in workers],
         )

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from tracekit.common.errors import InputError, require_utf8
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import Factor, Time, parse_factor, parse_time
+from tracekit.run.labels import Labels, parse_labels
 from tracekit.run.options import RunOptions, has_schedule
 
 ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
@@ -122,6 +123,10 @@ class ReplayOptions:
         default=None, metadata=_limits("20%", "Stop when more than this share of recent requests fail.")
     )
 
+    label: Labels = field(
+        default=(), metadata=_about("Options", "KEY=VALUE", "Store this in the run, such as build=0.36.1. Repeatable.")
+    )
+
     def __post_init__(self) -> None:
         for option in fields(self):
             require_utf8(getattr(self, option.name), flag(option.name))
@@ -133,6 +138,7 @@ class ReplayOptions:
             value, most = getattr(self, name), _MAX_WORKERS if name == "workers" else _MAX_COUNT
             if value is not None and not (isinstance(value, int) and least <= value <= most):
                 raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least} to {most:,}.")
+        parse_labels(self.label)
         self.described()  # parses every time and factor
         narrowest = min(self.concurrency or math.inf, self.prefill_concurrency or math.inf)
         for wrong, message in (
