@@ -145,6 +145,12 @@ def test_a_limit_is_one_that_the_server_accepts(api, server, options, limited):
     assert options == limited and limit == APIS[api].own_length(options)
 
 
+def test_a_message_between_agents_goes_as_a_user_s_where_the_server_lacks_it():
+    api, item = APIS["responses"], {"type": "agent_message", "content": [{"encrypted_content": "A task."}]}
+    assert api.accepted_form(item, PROFILES["sglang"]) == {"role": "user", "content": "A task."}
+    assert api.accepted_form(item, PROFILES["vllm"]) is item
+
+
 def test_min_tokens_holds_the_length_where_nothing_else_does():
     options = {"max_tokens": 10, "stop_sequences": ["."]}
     assert not APIS["messages"].force_length(options, PROFILES["sglang"])

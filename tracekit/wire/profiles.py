@@ -18,6 +18,7 @@ class Profile:
     least_length: dict[str, int] = field(default_factory=dict, hash=False)  # by API: a lower limit is refused
     checks_signatures: bool = False  # signed reasoning is refused after any other prompt than the one that led to it
     refuses_encrypted: bool = False  # reasoning that another provider encrypted
+    lacks_agent_messages: bool = False  # refuses the items in which Codex's agents speak to each other
     stores_by_default: bool = False  # keeps each Responses request in the account, unless told not to
     false_cached_zero: tuple[str, ...] = ()  # the APIs on which it says 0 cached tokens, whatever its cache did
     strips_special_tokens: bool = False  # so text forced past its natural end could be invisible
@@ -55,6 +56,7 @@ PROFILES = {
             ignore_eos=_NATIVE,
             cache_salt=_ALL,
             strips_special_tokens=True,
+            lacks_agent_messages=True,
             cached_tokens_flag="--enable-cache-report",
         ),
         Profile("llamacpp", ignore_eos=(*_NATIVE, "responses")),

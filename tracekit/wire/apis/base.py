@@ -179,6 +179,10 @@ class Api:
         """
         return message
 
+    def accepted_form(self, message: Any, profile: Profile) -> Any:
+        """The message in an older form that says the same, if the server lacks its own. Otherwise the same object."""
+        return message
+
     def offers_tools(self, message: Any) -> bool:
         """Whether the message itself offers tools, as the body's list does."""
         return False

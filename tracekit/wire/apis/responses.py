@@ -207,6 +207,11 @@ class Responses(SystemFieldApi):
             else None
         )
 
+    def accepted_form(self, message: Any, profile: Profile) -> Any:
+        if not profile.lacks_agent_messages or mapping(message).get("type") != _AGENT_MESSAGE:
+            return message
+        return self.message("user", lines_of(self.read_parts(message)))
+
     def offers_tools(self, message: Any) -> bool:
         return mapping(message).get("type") == "additional_tools"
 
