@@ -46,8 +46,7 @@ class BodyReader:
     def close(self) -> list[Chunk]:
         if self.streamed:
             return [self.reply.event(*event) for event in self._framer.close()]
-        body = bytes(self._held)
-        self.reply.whole(body)
+        body = self.reply.whole(bytes(self._held))
         return [("body", self.reply.all_output(), None, body, 0)] if body else []
 
     def fault(self) -> tuple[str, str] | None:

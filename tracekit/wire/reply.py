@@ -163,21 +163,18 @@ class Reply:
         self.take_running_count(totals[-1])
         return kind, texts, tokens, payloads
 
-    def whole(self, data: bytes) -> None:
-        """Read a reply that was not streamed."""
+    def whole(self, data: bytes) -> bytes:
+        """Read a reply that was not streamed. Returns the payload to log."""
         body = _loads_leniently(data)
-        if type(body) is not dict:
-            return
-        if body.get("error") or body.get("object") == "error":
+        if type(body) is dict and (body.get("error") or body.get("object") == "error"):
             self._failed(body, data)
-            return
-        try:
-            self.read_whole(body)
-        except _ODD_FRAME:
-            return
-        self.frames += 1
-        self.done = True
-        self.output_chars = len(self.all_output())
+        elif type(body) is dict:
+            with suppress(*_ODD_FRAME):
+                self.read_whole(body)
+                self.frames += 1
+                self.done = True
+                self.output_chars = len(self.all_output())
+        return data
 
     def _failed(self, frame: Any, data: bytes) -> Chunk:
         found = (frame.get("error") or frame) if type(frame) is dict else data.decode(errors="replace")

@@ -2,6 +2,7 @@
 
 from tracekit.common.jsonio import Json
 from tracekit.wire.apis.base import Api
+from tracekit.wire.apis.batches import Embeddings, Rerank
 from tracekit.wire.apis.chat import Chat
 from tracekit.wire.apis.completions import Completions
 from tracekit.wire.apis.generate import Generate
@@ -10,6 +11,7 @@ from tracekit.wire.apis.responses import Responses
 
 APIS: dict[str, Api] = {api.name: api for api in (Chat(), Completions(), Responses(), Messages(), Generate())}
 DEFAULT_API = APIS["chat"]
+BATCH_APIS = [api.name for api in (Embeddings(), Rerank())]  # those that generate nothing
 
 
 def route_at(path: str) -> tuple[Api, str] | None:
