@@ -1,25 +1,44 @@
 import json
 import os
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tracekit.content.filler import Filler
-from tracekit.content.render import Block, LiveReply, Renderer, Template, TraceMessage
+from tracekit.content.render import Block, BlockRenderer, LiveReply, Salts, Template, TextRenderer, TraceMessage
 from tracekit.wire.apis import APIS
+from tracekit.wire.profiles import PROFILES
 
 TEMPLATE = Template(per_word=1, opening=20, system_opening=6, per_message=3)
+HI = {"role": "user", "content": "hi"}
+
+
+def thinking(whose):
+    return {"type": "thinking", "thinking": f"{whose} thought", "signature": whose}
 
 
 def blocks(role, *pairs):
     return TraceMessage(role, blocks=[Block(*pair) for pair in pairs])
 
 
-def render(*messages, salt=None, template=TEMPLATE, live=None, api="chat"):
-    renderer, link = Renderer(APIS[api], template, Filler.of(None), salt), None
+def text_renderer(api="chat", salt=None, server="generic"):
+    return TextRenderer(APIS[api], APIS[api], PROFILES[server], Salts(salt, salt), set(), hosted_tools=False)
+
+
+def render(*messages, salt=None, template=TEMPLATE, live=None, api="chat", server="generic"):
+    """Takes messages of blocks, or recorded ones as they were sent."""
+    has_text, link = isinstance(messages[0], dict), None
+    if has_text:
+        renderer = text_renderer(api, salt, server)
+        messages = [TraceMessage(APIS[api].role(message), json.dumps(message)) for message in messages]
+    else:
+        renderer = BlockRenderer(APIS[api], template, Filler.of(None), Salts(salt, salt))
     for message in messages:
         link = renderer.extend(link, message, live if message.role == "assistant" else None)
-    return [json.loads(data) for _, data in renderer.messages(link, generated=messages[0].json is None)]
+    return [
+        json.loads(data) for _, data in (renderer.parts(link, None, {})[0] if has_text else renderer.messages(link))
+    ]
 
 
 def words(messages):
@@ -78,19 +97,42 @@ def test_a_live_reply_is_cut_or_padded_to_the_recorded_length():
 
 def test_with_text_a_live_reply_keeps_the_recorded_tool_calls():
     recorded = {"role": "assistant", "content": "0123456789", "tool_calls": [{"id": "c"}]}
-    messages = TraceMessage("user", '{"role":"user","content":"hi"}'), TraceMessage("assistant", json.dumps(recorded))
-    assert render(*messages, live=LiveReply("live", 1, False))[1] == recorded | {"content": "live456789"}
+    assert render(HI, recorded, live=LiveReply("live", 1, False))[1] == recorded | {"content": "live456789"}
+
+
+def test_live_history_carries_the_live_reasoning():
+    recorded = {"role": "assistant", "reasoning_content": "old thought", "content": "old answer"}
+    sent = render(HI, recorded, live=LiveReply("new answers", 2, True, "new thoughts"))[1]
+    assert (sent["reasoning_content"], sent["content"]) == ("new thoughts", "new answers")
+
+
+@pytest.mark.parametrize(
+    ("server", "salt", "signed", "expected"),
+    [
+        ("anthropic", "s", [thinking("live")], [thinking("live")]),
+        ("anthropic", None, [thinking("live")], [thinking("live")]),
+        ("anthropic", "s", [], []),  # it was signed for another prefix
+        ("anthropic", None, [], [thinking("recorded")]),
+        ("vllm", "s", [], [thinking("recorded")]),  # which checks no signature
+    ],
+)
+def test_a_signed_block_is_sent_only_where_it_holds(server, salt, signed, expected):
+    recorded = {"role": "assistant", "content": [thinking("recorded"), {"type": "text", "text": "a"}]}
+    sent = render(HI, recorded, api="messages", server=server, salt=salt, live=LiveReply("b", 1, False, "", signed))
+    assert sent[1]["content"] == [*expected, {"type": "text", "text": "b"}]
 
 
 def test_with_text_the_salt_goes_into_the_first_message_and_the_first_tool():
-    salted = render(TraceMessage("user", '{"role":"user","content":"hi"}'), salt="s")[0]["content"]
+    salted = render(HI, salt="s")[0]["content"]
     tools = json.dumps([{"function": {"description": "hi"}}] * 2)
-    first, second = json.loads(Renderer(APIS["chat"], TEMPLATE, Filler.of(None), "s").tools(tools))
-    assert (len(salted.split()), first["function"]["description"], second["function"]["description"]) == (
-        5,
-        salted,
-        "hi",
-    )
+    sent = json.loads(text_renderer(salt="s").parts(None, tools, {})[1])
+    assert (len(salted.split()), [tool["function"]["description"] for tool in sent]) == (5, [salted, "hi"])
+
+
+def test_the_salt_goes_after_a_block_that_the_server_strips_and_past_a_message_with_no_place_for_it():
+    billing = {"type": "text", "text": "x-anthropic-billing-header: cch=1;"}
+    system, user = render({"role": "system", "content": [billing]}, HI, api="messages", salt="s")
+    assert (system["content"], len(user["content"].split())) == ([billing], 5)
 
 
 def test_generated_messages_prompts_ask_to_be_cached():

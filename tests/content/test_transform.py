@@ -11,7 +11,7 @@ from tracekit.common.errors import InputError
 from tracekit.content import transform
 from tracekit.content.cache import IdealCache
 from tracekit.content.filler import Filler
-from tracekit.content.render import Block, Renderer, Template, TraceMessage
+from tracekit.content.render import Block, BlockRenderer, Salts, Template, TraceMessage
 from tracekit.trace.history import blocks_of, conversation
 from tracekit.trace.read import read_trace
 from tracekit.trace.validate import DTYPES
@@ -19,7 +19,7 @@ from tracekit.wire.apis import APIS
 from tracekit.workloads import generate
 
 SECOND = 10**9
-RENDERER = Renderer(APIS["chat"], Template(1.1, 7, 5, 4), Filler(), "salt")
+RENDERER = BlockRenderer(APIS["chat"], Template(1.1, 7, 5, 4), Filler(), Salts("salt", "salt"))
 
 
 def frame(rows):
@@ -38,11 +38,14 @@ def prompts(rows):
     """Each row's messages as they go on the wire."""
     by_id, rendered = {row["id"]: row for row in rows.iter_rows(named=True)}, []
     for row in by_id.values():
+        if row["options"] is not None:
+            rendered.append([message["json"].encode() for message in conversation(row, by_id)])
+            continue
         link = None
         for message in conversation(row, by_id):
             parts = message["blocks"] and [Block(**block) for block in message["blocks"]]
             link = RENDERER.extend(link, TraceMessage(message["role"], message["json"], parts))
-        rendered.append([data for _, data in RENDERER.messages(link, generated=row["options"] is None)])
+        rendered.append([data for _, data in RENDERER.messages(link)])
     return rendered
 
 

@@ -118,7 +118,7 @@ def test_damage_to_any_column_is_refused_before_the_run(tmp_path, column):
         file.seek(pq.read_metadata(path).row_group(0).column(3).data_page_offset)
         file.write(b"\xff" * 12)
     with pytest.raises(InputError, match="not a whole Parquet trace"):
-        assert Survey(Trace(path), ReplayOptions(), None).trace.families.size
+        assert Survey(Trace(path), ReplayOptions()).trace.families.size
 
 
 def test_a_rejected_body_need_not_fit_the_other_api(replay, sim_url):
@@ -136,7 +136,7 @@ def test_reasoning_counted_beside_the_output_does_not_swell_the_next_prompt(repl
     with Scripted(script) as server:
         run = replay({"parents": [[], [0]], "input_tokens": [40, 80]}, server.url)
     assert [prompt_tokens(call.body) for call in server.calls] == [40, 80]
-    assert run.requests["hidden_tokens"].to_list() == [0, 0]
+    assert run.requests.select("output_tokens", "hidden_tokens").rows() == [(504, 500)] * 2
 
 
 def test_events_that_were_held_when_http_broke_are_logged(replay):

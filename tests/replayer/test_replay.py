@@ -198,12 +198,9 @@ def test_a_recorded_body_goes_out_whole_and_unstreamed_if_asked(replay):
 
 
 def test_a_body_that_the_api_cannot_carry_is_refused_before_anything_is_sent(replay):
-    trace = with_text({"messages": [HI]}, {"messages": [HI], "tools": [{"function": {"name": "f"}}]})
-    with (
-        Scripted() as server,
-        pytest.raises(InputError, match="request 1 was recorded for chat, and messages cannot carry its tools"),
-    ):
-        replay(trace, server.url, api="messages")
+    trace = with_text({"prompt": "hi"}, {"prompt": [1, 2, 3]}, api="completions")
+    with Scripted() as server, pytest.raises(InputError, match="token ids or lists of prompts, which chat cannot"):
+        replay(trace, server.url, api="chat")
     assert server.calls == server.others == []
 
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 from tracekit.common.jsonio import dumps
@@ -23,6 +23,12 @@ def _vocabulary() -> list[str]:
 def seeded_words(seed: str, count: int) -> list[str]:
     words, noise = _vocabulary(), hashlib.shake_128(seed.encode(errors="surrogatepass")).digest(2 * count)
     return [words[(high << 8 | low) % len(words)] for high, low in zip(noise[::2], noise[1::2], strict=True)]
+
+
+@lru_cache(maxsize=256)
+def salt_words(salt: str | None) -> str:
+    """The words that stand for a salt in a prompt, each with a space after it."""
+    return "" if salt is None else "".join(seeded_words(salt, SALT_WORDS))[1:] + " "
 
 
 class Filler:

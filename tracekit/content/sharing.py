@@ -1,17 +1,21 @@
 """What belongs to one conversation and what is common to many, so that a copy can act as other users would."""
 
+from collections import defaultdict
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from tracekit.common.jsonio import dumps, loads
-from tracekit.content.filler import SALT_WORDS, seeded_words
+from tracekit.content.filler import salt_words
+from tracekit.content.warm import message_key
 from tracekit.trace.graph import Edges, Positions, first_connected
 from tracekit.trace.ids import Ints, mix
 from tracekit.trace.nested import edit_field
 from tracekit.trace.read import Trace
-from tracekit.wire.apis.base import with_prefix
+from tracekit.wire.apis import APIS
+from tracekit.wire.cache_keys import cache_keys, make_keys_own
 
 _POPULAR = 8  # more requests than branch off from one place in a conversation; fewer do in a tiny trace
 
@@ -54,12 +58,34 @@ class Sharing:
 
         def mark(messages: pl.Series, row: Ints) -> pl.Series:
             wanted = np.flatnonzero(np.arange(len(row)) - np.searchsorted(row, row) == places[row])
-            marks = {key: "".join(seeded_words(str(key), SALT_WORDS))[1:] + " " for key in np.unique(keys)}
+            marks = {key: salt_words(str(key)) for key in np.unique(keys)}
             api = self._rows["api"].gather(chosen[row[wanted]])
             marked = map(_marked, messages.gather(wanted), map(marks.__getitem__, keys[row[wanted]]), api)
             return messages.scatter(wanted, pl.Series(list(marked), dtype=pl.String))
 
         return edit_field(added, "json", mark)
+
+    def copied_options(self, chosen: Ints, keys: Ints) -> pl.Series:
+        """The `options` of the chosen rows. A cache key that was one conversation's own becomes each copy's own."""
+        options = self._rows["options"]
+        users: dict[str, set[int]] = defaultdict(set)
+        found = {json: cache_keys(loads(json)) for json in options.drop_nulls().unique()}
+        if not any(found.values()):
+            return options.gather(chosen)
+        for json, conversation in zip(options, self.conversations.tolist(), strict=True):
+            for cache_key in found.get(json, ()):
+                users[cache_key].add(conversation)
+        common = {cache_key for cache_key, conversations in users.items() if len(conversations) > 1}
+
+        @cache
+        def copied(json: str | None, key: int) -> str | None:
+            if json is None or common.issuperset(found[json]):
+                return json
+            body = loads(json)
+            make_keys_own(body, str(key), but=common)
+            return dumps(body).decode()
+
+        return pl.Series("options", list(map(copied, options.gather(chosen), keys.tolist())), options.dtype)
 
     def _common(self) -> pl.Series:
         """The blocks that several conversations open with. A whole prompt is a user's own, even if others sent it."""
@@ -77,37 +103,35 @@ class Sharing:
         """For each row, the added message at which its conversation stops being common, or -1."""
         places = np.full(self._rows.height, -1)
         is_marked: list[bool] = []
+        apis = self._rows["api"].to_list()
         for text in self._texts:
             marked, json = text.previous >= 0 and is_marked[text.previous], text.message["json"]
             # Live history would replace a mark in a reply.
             if not marked and text.id not in common and text.message["role"] != "assistant":
-                marked = _marked(json, "@", "chat") != _marked(json, "", "chat")
+                marked = APIS[apis[text.row]].with_mark(loads(json), "@") is not None
                 places[text.row] = text.place if marked else -1
             is_marked.append(marked)
         return places
 
 
 def _marked(json: str, mark: str, api: str) -> str:
-    message = loads(json)
-    parts = message.get("content") if isinstance(message, dict) else None
-    if isinstance(parts, list) and parts and isinstance(parts[0], dict) and parts[0].get("type") == "tool_result":
-        parts[0] = with_prefix(parts[0], mark)  # nothing may come before a tool's result
-    else:
-        message = with_prefix(message, mark, "input_text" if api == "responses" else "text")
-    return dumps(message).decode()
+    return dumps(APIS[api].with_mark(loads(json), mark)).decode()
 
 
 def _texts(rows: pl.DataFrame) -> list[_Text]:
     texts: list[_Text] = []
     last_of: dict[int, int] = {}
     with_text = rows.with_row_index("row").filter(pl.col("options").is_not_null())
-    for row, request, base, keep, added in with_text.select("row", "id", "base", "keep", "added").iter_rows():
+    columns = with_text.select("row", "id", "api", "base", "keep", "added")
+    for row, request, api, base, keep, added in columns.iter_rows():
         last = last_of.get(base, -1)
         while last >= 0 and keep is not None and texts[last].depth > keep:
             last = texts[last].previous
         for place, message in enumerate(added):
             prefix, depth = (texts[last].id, texts[last].depth) if last >= 0 else (0, 0)
-            texts.append(_Text(hash((prefix, message["json"])), last, depth + 1, row, place, message))
+            # As the model sees it, so that a billing block or a cache marker does not hide a common prefix.
+            key = message_key(prefix, APIS[api].read(loads(message["json"]), message["role"]))
+            texts.append(_Text(key, last, depth + 1, row, place, message))
             last = len(texts) - 1
         last_of[request] = last
     return texts

@@ -120,7 +120,9 @@ def _with_copies(
         return rows
     longest_run = rows["session"].str.extract_all("~+").explode().str.len_bytes().max() or 0
     session = pl.concat_str("session", pl.lit("~").repeat_by(pl.lit(longest_run) + 1).list.join(""), pl.Series(copy))
-    copies = rows.drop("added")[chosen].with_columns(session, _ARRIVAL + shifts, sharing.copies(chosen, keys))
+    copies = rows.drop("added")[chosen].with_columns(
+        session, _ARRIVAL + shifts, sharing.copies(chosen, keys), sharing.copied_options(chosen, keys)
+    )
     return _renumbered(pl.concat([rows, copies.select(rows.columns)]), np.r_[np.zeros(rows.height, np.int64), copy])
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.content.filler import Filler
-from tracekit.content.render import Block, Link, Renderer, Template, TraceMessage
+from tracekit.content.render import Block, BlockRenderer, Link, Salts, Template, TraceMessage, recorded_messages
 from tracekit.formats.ingest.log import ANY_LOG
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.whole_prompts import whole_prompts
@@ -87,11 +87,13 @@ def _parts(api: str, body: Json, added: int) -> tuple[Json, list[str]]:
 def _bodies(trace: Trace) -> Iterator[tuple[Row, bytes]]:
     """Bodies as they were recorded, and for a row without text as a replay with no salt would make them."""
     filler = Filler()
-    renderer = cache(lambda api: Renderer(APIS[api], Template(), filler, None))
+    renderer = cache(lambda api: BlockRenderer(APIS[api], Template(), filler, Salts()))
 
     def extend(row: Row, previous: Link | None, sent: Any) -> Link:
+        if sent["json"] is not None:
+            return Link(previous, sent["role"], sent["json"].encode())
         blocks = [Block(**block) for block in sent["blocks"] or ()]
-        link: Link = renderer(row["api"]).extend(previous, TraceMessage(sent["role"], sent["json"], blocks))
+        link: Link = renderer(row["api"]).extend(previous, TraceMessage(sent["role"], blocks=blocks))
         return link
 
     for row, links in whole_prompts(trace, extend):
@@ -102,6 +104,6 @@ def _bodies(trace: Trace) -> Iterator[tuple[Row, bytes]]:
             options["model"] = row["model"]
         if generated and row["output_tokens"]:
             api.options_with_length(options)[api.length_fields[0]] = row["output_tokens"]
-        messages = renderer(api.name).messages(links[-1] if links else None, generated=generated)
+        messages = (renderer(api.name).messages if generated else recorded_messages)(links[-1] if links else None)
         body = api.join(messages, row["tools"] and row["tools"].encode(), options)
         yield row, body.replace(b"\n", b" ").replace(b"\r", b" ")  # in JSON, these can only be layout

@@ -29,6 +29,7 @@ from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Load, Plan
 from tracekit.replayer.setup.dry_run import describe
 from tracekit.replayer.setup.preflight import prepare
+from tracekit.replayer.setup.routes import require_convertible
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.run.labels import parse_labels
@@ -150,13 +151,15 @@ def _open(source: TraceSource, options: ReplayOptions, target: Target) -> tuple[
     trace = original = Trace(source)
     if options.scale_factor != 1:
         trace = Trace(scale(original.frame(), options.scale_factor), original.name)
-    survey = Survey(trace, options, target.api)
+    survey = Survey(trace, options)
+    require_convertible(survey, target.api)
     return survey, TraceInfo(
         name=Path(original.name).name,
         digest=original.digest,
-        requests=sum(kind.requests for kind in survey.kinds),
+        requests=survey.requests,
         duration_ns=trace.duration_ns,
-        generated_prompts=any(kind.with_text < kind.requests for kind in survey.kinds),
+        generated_prompts=any(kind.has_generated for kind in survey.kinds),
+        estimated_tokens=survey.has_estimated_tokens,
         origin=original.origin,
     )
 
@@ -195,18 +198,19 @@ class _Job:
             skip_after_failure=options.on_failure == "skip",
         )
         selection = Selection(
-            self.target.api,
+            setup.apis,
             options.time_ns("measure_from") or 0,
             options.live_history,
             options.loop,
-            setup.primed_tokens,
+            setup.priming.tokens,
+            len(setup.endpoints),
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
         plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets, metrics=setup.metrics)
         stored = options.described()
         stored["extra_body"] = json_without(secrets, orjson.dumps(self.target.extra_body))
         stored["request_id_prefix"] = setup.settings.request_id_prefix
-        stored["primed_sessions"] = len(setup.primed_tokens)
+        stored["primed_sessions"] = len(setup.priming.rows)
         info = RunInfo(
             options=stored,
             target=setup.info,

@@ -9,12 +9,13 @@ import msgspec
 from tracekit.common.jsonio import Json, loads
 from tracekit.link.call import Call
 from tracekit.link.replies import RecordedReply, decoded
+from tracekit.trace.schema import FEATURE_HEADERS
 from tracekit.wire.apis import APIS
 from tracekit.wire.reply import string
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
-_FEATURE_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta")  # a body can be refused without them
+
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
 _TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 _PROMPT_FIELDS = ("input_ids", "previous_response_id")
@@ -72,7 +73,7 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
     return Call(
         api=api.name,
         body=body,
-        headers={name: headers[name] for name in _FEATURE_HEADERS if name in headers},
+        headers={name: headers[name] for name in FEATURE_HEADERS if name in headers},
         reply=reply.messages() if has_reply else (),
         start_ns=capture.start_ns,
         end_ns=timed.end_ns if status == "ok" and capture.reply_ns else capture.end_ns,

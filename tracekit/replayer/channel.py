@@ -57,6 +57,7 @@ class Done(msgspec.Struct, tag=True):
     left_rows_out: bool
     kernel_stamps: bool
     cpu_ns: int
+    left_out: set[str]
 
 
 Message = Plan | Rows | Start | Stop | WantRows | Ready | WorkerCounts | ParquetPart | Done

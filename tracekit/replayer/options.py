@@ -45,7 +45,10 @@ class ReplayOptions:
         default=None, metadata=_server("NAME", "Default: the recorded one if served, else the server's only one.")
     )
     api: ApiName | None = field(
-        default=None, metadata=_server("API", f"{', '.join(get_args(ApiName))}. Default: as in the trace.")
+        default=None,
+        metadata=_server(
+            "API", f"{', '.join(get_args(ApiName))}. Default: the recorded one, or one that the server has."
+        ),
     )
     server: str | None = field(
         default=None, metadata=_server("KIND", "vllm, sglang, llamacpp, openai and others. Default: found by a probe.")
@@ -69,7 +72,7 @@ class ReplayOptions:
     ca_file: StrPath | None = field(default=None, metadata=_server("FILE", "Trust these certificates."))
     insecure: bool = field(default=False, metadata=_server(None, "Do not verify the server's certificate."))
     check: bool = field(
-        default=True, metadata=_server(None, "Refuse a model that is not listed, or prompts past the context.")
+        default=True, metadata=_server(None, "Stop at an unknown model, prompts past the context, or refused bodies.")
     )
 
     mode: Literal["closed", "open"] = field(
@@ -99,12 +102,19 @@ class ReplayOptions:
         default=None, metadata=_prompts(None, "Whose replies go into later turns. Default: live in closed mode.")
     )
     salt: str = field(default="auto", metadata=_prompts("auto|none|TEXT", "Keeps this run out of other runs' cache."))
-    output_length: Literal["recorded", "natural"] = field(
-        default="recorded", metadata=_prompts(None, "Hold replies to the trace's lengths, or let the model stop.")
+    output_length: Literal["recorded", "forced", "natural"] = field(
+        default="recorded",
+        metadata=_prompts(
+            None, "Hold replies to the trace's lengths; hold those with tools too; or let the model stop."
+        ),
     )
     stream: Literal["always", "recorded"] = field(default="always", metadata=_prompts(None, "Which replies to stream."))
     prime: bool = field(
-        default=True, metadata=_prompts(None, "First cache the history of sessions that the trace joins midway.")
+        default=True, metadata=_prompts(None, "First cache what was in the cache when the trace began.")
+    )
+    hosted_tools: bool = field(
+        default=False,
+        metadata=_prompts(None, "Send hosted tools and MCP servers too. The server will really run them."),
     )
     extra_body: str | Mapping[str, Any] | None = field(
         default=None, metadata=_prompts("JSON", "Fields to put into every request.")
@@ -207,6 +217,7 @@ class ReplayOptions:
             history="live" if self.live_history else "recorded",
             output_length=self.output_length,
             stream=self.stream,
+            hosted_tools=self.hosted_tools,
             prime=self.prime,
             corpus=str(self.corpus).rpartition("/")[2] if self.corpus else None,
             timeout_ns=self.time_ns("timeout"),

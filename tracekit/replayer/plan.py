@@ -1,14 +1,19 @@
 """What a worker is told: the plan once, and then the trace's rows."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from tracekit.common.units import SECOND
 from tracekit.content.render import Template, TraceMessage
+from tracekit.content.warm import WarmPrefixes
 from tracekit.run.options import has_schedule
+from tracekit.wire.apis import DEFAULT_API
 from tracekit.wire.profiles import PROFILES, Profile
 from tracekit.wire.urls import Url
+
+OutputLength = Literal["recorded", "forced", "natural"]
+PRIMING_LAP = -1  # has a salt of its own as any later lap does, so it caches the warm prefixes and nothing else
 
 
 class Row(msgspec.Struct, gc=False):
@@ -20,7 +25,8 @@ class Row(msgspec.Struct, gc=False):
     group: str | None = None
     parents: tuple[int, ...] = ()
     think_ns: int | None = None
-    api: str = "chat"
+    api: str = DEFAULT_API.name  # that it goes to
+    recorded_api: str | None = None  # where that is another
     model: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -34,10 +40,11 @@ class Row(msgspec.Struct, gc=False):
     added: tuple[TraceMessage, ...] = ()
     tools: str | None = None
     options: str | None = None
+    headers: str | None = None
 
     family: int = 0  # numbered in order of first arrival
     family_size: int = 1
-    family_start_ns: int = 0
+    earliest_ns: int = 0  # it cannot be due before this time in the trace; with a concurrency, its family's start
     ideal_cached_tokens: int | None = None
     session_requests: int | None = None
     lap: int = 0
@@ -91,10 +98,15 @@ class RequestSettings(msgspec.Struct, frozen=True):
     profile: Profile = PROFILES["generic"]
     models: dict[str, str] = {}  # by the recorded model, or "" for none
     templates: dict[str, Template] = {}  # by `template_key`
+    context_tokens: dict[str, int] = {}  # by the model asked for
     salt: str | None = None
+    warm: WarmPrefixes = WarmPrefixes()
     live_history: bool = False
-    hold_length: bool = True
+    output_length: OutputLength = "recorded"
+    most_output_tokens: int | None = None  # for requests outside the run, whose replies do not matter
     always_stream: bool = True
+    unstreamed: set[str] = set()  # by `body_kind`: the server refuses to stream these
+    hosted_tools: bool = False
     stores_responses: bool = False
     extra_body: dict[str, Any] = {}
     session_header: str | None = None
@@ -116,6 +128,12 @@ class Plan(msgspec.Struct, frozen=True, tag=True):
     secrets: list[str] = []
     worker: int = 0
     metrics: list[MetricsSource] = []
+
+
+def body_kind(api: str, options: dict[str, Any], *, has_tools: bool) -> str:
+    """Servers accept or refuse a body by the fields that it sets."""
+    fields = sorted(name for name, value in options.items() if value is not None and value is not False)
+    return " ".join([api, *fields, *["tools"] * has_tools])
 
 
 def template_key(api: str, model: str | None) -> str:

@@ -23,8 +23,9 @@ class RunOptions(TypedDict, total=False):
     workers: int
     ray: bool
     history: Literal["live", "recorded"]
-    output_length: Literal["recorded", "natural"]
+    output_length: Literal["recorded", "forced", "natural"]
     stream: Literal["always", "recorded"]
+    hosted_tools: bool
     prime: bool
     primed_sessions: int
     extra_body: dict[str, Any]

@@ -155,7 +155,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     target: TargetInfo
     trace: TraceInfo
     salt: str | None = None
-    left_out: dict[str, int] = {}  # what recorded bodies held that was not sent, and in how many requests
+    left_out: list[str] = []  # what recorded bodies held that was not sent
     start_unix_ns: int = 0
     ended: Ending = "cut_short"
     error: str | None = None

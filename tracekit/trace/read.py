@@ -58,7 +58,7 @@ class Trace:
                 rows, size = pl.scan_parquet(Path(source), glob=False), Path(source).stat().st_size
             self._rows = self._in_order(checked_columns(rows, self.name))
             self._present = set(self._rows.collect_schema())
-            self._batch_rows = min(max(len(self) * _BATCH_FILE_BYTES // max(size, 1), 256), _BATCH_ROWS)
+            self.batch_rows = min(max(len(self) * _BATCH_FILE_BYTES // max(size, 1), 256), _BATCH_ROWS)
             self._parents = self._edges("parents", "waits for")
             self._bases = self._edges("base", "continues")
             self._check_graph()
@@ -75,8 +75,8 @@ class Trace:
         return self.rows(0, len(self))
 
     def batches(self, *, generate: bool = True) -> Iterator[pl.DataFrame]:
-        for start in range(0, len(self), self._batch_rows):
-            yield self.rows(start, min(start + self._batch_rows, len(self)), generate=generate)
+        for start in range(0, len(self), self.batch_rows):
+            yield self.rows(start, min(start + self.batch_rows, len(self)), generate=generate)
 
     def rows(self, start: int, stop: int, *, generate: bool = True) -> pl.DataFrame:
         """Some rows with every column. With `generate`, a row without messages is given them."""

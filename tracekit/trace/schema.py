@@ -9,6 +9,7 @@ METADATA_KEY = b"tracekit"  # its value is JSON: {"format_version": 1, "origin":
 
 STATUSES = ("ok", "failed", "cancelled", "rejected", "retried")
 NOT_REPLAYED = ("rejected", "retried")
+FEATURE_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta")  # a body can be refused without them
 
 _INT, _TEXT = pa.int64(), pa.large_string()
 

@@ -59,7 +59,7 @@ def test_a_row_that_is_not_replayed_holds_up_nothing():
 
 
 def test_a_request_still_at_the_gate_when_the_duration_ends_is_skipped():
-    rows = [Row(id_, family=id_) for id_ in range(4)] + [Row(4, 11, family=4, family_start_ns=11)]
+    rows = [Row(id_, family=id_) for id_ in range(4)] + [Row(4, 11, family=4, earliest_ns=11)]
     sent, skipped = play(rows, Load(prefill_concurrency=1, duration_ns=8))
     assert ({id_: task.released_ns for id_, task in sent.items()}, set(skipped)) == ({0: 0, 1: 5}, {2, 3})
 
@@ -82,7 +82,7 @@ def traces(draw):
                     think_ns=think,
                     family=number,
                     family_size=len(ids),
-                    family_start_ns=start,
+                    earliest_ns=start,
                 )
             )
     return rows

@@ -42,7 +42,7 @@ class WorkloadFigures(TypedDict):
     short_replies: int  # than the length that they were held to
     tokens_per_chunk: float | None
     estimated_requests: int
-    left_out: dict[str, int]
+    left_out: list[str]
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,7 @@ def _about_the_bodies(info: RunInfo) -> Iterator[Note]:
     for recorded, used in info.target.fallbacks.items():
         yield "api", f"The server does not take the trace's {recorded} requests, so they went to its {used} API."
     if info.left_out:
-        listed = ", ".join(f"{what} ({counted(count, 'request')})" for what, count in info.left_out.items())
-        yield "left_out", f"Recorded, but not sent: {listed}."
+        yield "left_out", f"Recorded, but not sent: {'; '.join(info.left_out)}."
 
 
 def _about_the_counts(info: RunInfo, prompts: _Totals, figures: WorkloadFigures) -> Iterator[Note]:

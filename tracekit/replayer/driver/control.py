@@ -106,6 +106,7 @@ class Driver:
                 self._store(self._writer.write_part, message.table, payload)
             case Done():
                 self._left_rows_out |= message.left_rows_out
+                self._info.left_out = sorted({*self._info.left_out, *message.left_out})
                 self._info.kernel_stamps &= message.kernel_stamps
                 self._workers[number].info.cpu_ns = message.cpu_ns
                 self._selector.unregister(self._channels.pop(number).socket)

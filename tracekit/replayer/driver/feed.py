@@ -1,6 +1,7 @@
 """Reads a trace in batches, and deals its rows to the workers as they ask for them."""
 
 import itertools
+import math
 import secrets
 import sys
 from collections import deque
@@ -12,18 +13,16 @@ import numpy as np
 import polars as pl
 
 from tracekit.common.errors import InputError
-from tracekit.common.jsonio import dumps, loads
 from tracekit.common.scratch import Scratch
 from tracekit.common.units import SECOND
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
 from tracekit.replayer.channel import Rows
+from tracekit.replayer.driver.order import Places, earliest_ns, in_order
 from tracekit.replayer.plan import Lap, Load, Row
+from tracekit.trace.graph import Positions
 from tracekit.trace.history import IS_REPLAYED
 from tracekit.trace.read import Trace
-from tracekit.trace.schema import NOT_REPLAYED
-from tracekit.wire.apis import APIS
-from tracekit.wire.convert import CannotCarryError, carry_message, carry_options
 
 _ROWS_AT_A_TIME = 8192  # so that the driver's bursts of work, which can take the loop's core, are short
 _TEXT_ROWS_AT_A_TIME = 1024
@@ -38,23 +37,24 @@ _SENT_COLUMNS = [name for name in Row.__struct_fields__ if name != "lap"]
 class Selection:
     """How the trace's rows are changed on their way out."""
 
-    api: str | None = None
+    apis: Mapping[str, str] = field(default_factory=dict)  # the one to use, by the recorded one
     measure_from_ns: int = 0
     live_history: bool = False
     loop: bool = False
     primed_tokens: Mapping[int, int] = field(default_factory=dict)  # by request
+    servers: int = 1
 
 
 class Feed:
     def __init__(self, trace: Trace, load: Load, selection: Selection, workers: int) -> None:
         self._trace, self._load, self._selection = trace, load, selection
-        first_rows = trace.families
-        is_first = first_rows == np.arange(len(trace), dtype=np.int32)
-        self._family = (np.cumsum(is_first, dtype=np.int32) - 1)[first_rows]
-        families = int(is_first.sum())
+        self._family = family_numbers(trace)
         self._size = np.bincount(self._family).astype(np.int32)
-        self._last_row = np.empty(families, np.int32)
-        self._last_row[self._family] = np.arange(len(trace), dtype=np.int32)
+        self._earliest_ns = earliest_ns(trace, load)
+        needed = self._family if load.concurrency else self._earliest_ns
+        self._order = np.argsort(needed, kind="stable").astype(np.int32)
+        # A session's next lap must go to the same server, which holds its warm prefix.
+        families = math.ceil(len(self._size) / selection.servers) * selection.servers
         # A lap ends one mean gap after its last arrival.
         lap_ns = trace.duration_ns + trace.duration_ns // max(len(trace) - 1, 1)
         self.lap = Lap(int(trace.ids.max() - trace.ids.min()) + 1, families, lap_ns)
@@ -94,80 +94,49 @@ class Feed:
 
     def _lines(self) -> Iterator[pl.DataFrame]:
         """Rows as JSON, in the order that the schedule needs."""
-        by_family = self._load.closed or bool(self._load.concurrency)
-        logged_id = pl.when(IS_REPLAYED).then("id")
-        held, read, whole_below = pl.DataFrame(), 0, 0
-        for rows in self._rows():
-            read += rows.height
-            known = [name for name in _SENT_COLUMNS if name in rows and rows[name].null_count() < rows.height]
-            lines = rows.select("family", line=pl.struct(known).struct.json_encode(), logged_id=logged_id)
-            if by_family:
-                # A faster server makes a later turn due before its arrival time, so a family goes out whole.
-                open_ended = self._last_row[whole_below:read] >= read
-                whole_below = whole_below + int(open_ended.argmax()) if open_ended.any() else read
-                held = pl.concat([held, lines])
-                is_whole = pl.col("family") < whole_below
-                lines, held = held.filter(is_whole).sort("family", maintain_order=True), held.filter(~is_whole)
-            if lines.height:
-                yield lines
-
-    def _rows(self) -> Iterator[pl.DataFrame]:
-        selection, read, begun = self._selection, 0, 0
-        starts_ns = np.empty(len(self._size), np.int64)
-        for rows, ideal in self._with_ideal_hits():
-            family = self._family[read : read + rows.height]
-            if self._load.duration_ns:  # so that the report can tell which sessions were cut short
-                rows = rows.with_columns(session_requests=self._trace.session_requests[read : read + rows.height])
-            read += rows.height
-            numbers, firsts = np.unique(family, return_index=True)
-            starts_ns[numbers[numbers >= begun]] = rows["arrival_ns"].to_numpy()[firsts[numbers >= begun]]
-            begun = max(begun, int(numbers[-1]) + 1)
-            primed = pl.col("id").replace_strict(selection.primed_tokens, default=None, return_dtype=pl.Int64)
-            yield carried(rows, selection.api, self._trace.name).with_columns(
-                measured=pl.col("measured") & (pl.col("arrival_ns") >= selection.measure_from_ns),
-                family=family,
-                family_size=self._size[family],
-                family_start_ns=starts_ns[family],
-                ideal_cached_tokens=pl.max_horizontal(ideal, primed) if selection.primed_tokens else ideal,
-            )
-
-    def _with_ideal_hits(self) -> Iterator[tuple[pl.DataFrame, pl.Series]]:
-        cache, knows_the_past = IdealCache(holds_replies=self._selection.live_history), True
-        rate = len(self._trace) * self._load.speed * SECOND / max(self._trace.duration_ns, 1)
-        room = int(np.clip(rate * _REMEMBERED_BYTES_PER_RATE, _LEAST_REMEMBERED, _MOST_REMEMBERED))
-        with closing(Scratch(room, sys.maxsize)) as scratch:
+        trace, knows_the_past = self._trace, True
+        cache = IdealCache(holds_replies=self._selection.live_history)
+        has_text = trace.columns("options").select(pl.col("options").count()).collect(engine="streaming").item()
+        with closing(block_scratch(len(trace) * self._load.speed * SECOND / max(trace.duration_ns, 1))) as scratch:
             encoder = BlockEncoder(secrets.token_bytes(32), scratch)
-            for batch in self._trace.batches():
-                for rows in batch.iter_slices(_TEXT_ROWS_AT_A_TIME if batch["options"].count() else _ROWS_AT_A_TIME):
-                    hits = pl.Series(dtype=pl.Int64).clear(rows.height)
-                    try:
-                        hits = cache.hit_tokens(encoder.convert(rows)) if knows_the_past else hits
-                    except OSError:  # no room for temporary files, which is no reason to stop the load
-                        knows_the_past = False
-                    yield rows, hits
+            for order, rows in in_order(trace, self._order, _TEXT_ROWS_AT_A_TIME if has_text else _ROWS_AT_A_TIME):
+                hits = pl.Series(dtype=pl.Int64).clear(rows.height)
+                try:
+                    hits = cache.hit_tokens(encoder.convert(rows)) if knows_the_past else hits
+                except OSError:  # no room for temporary files, which is no reason to stop the load
+                    knows_the_past = False
+                positions = np.sort(order)
+                rows = self._placed(rows, positions, hits)
+                known = [name for name in _SENT_COLUMNS if name in rows and rows[name].null_count() < rows.height]
+                line = pl.struct(known).struct.json_encode()
+                lines = rows.select("family", line=line, logged_id=pl.when(IS_REPLAYED).then("id"))
+                yield lines[np.searchsorted(positions, order)]
+
+    def _placed(self, rows: pl.DataFrame, positions: Places, ideal_hits: pl.Series) -> pl.DataFrame:
+        """The rows with their place in the run."""
+        selection, family = self._selection, self._family[positions]
+        primed = pl.col("id").replace_strict(selection.primed_tokens, default=None, return_dtype=pl.Int64)
+        api = pl.col("api").replace(selection.apis) if selection.apis else pl.col("api")
+        if self._load.duration_ns:  # so that the report can tell which sessions were cut short
+            rows = rows.with_columns(session_requests=self._trace.session_requests[positions])
+        return rows.with_columns(
+            api=api,
+            recorded_api=pl.when(api != pl.col("api")).then("api"),
+            measured=pl.col("measured") & (pl.col("arrival_ns") >= selection.measure_from_ns),
+            family=family,
+            family_size=self._size[family],
+            earliest_ns=self._earliest_ns[positions],
+            ideal_cached_tokens=pl.max_horizontal(ideal_hits, primed) if selection.primed_tokens else ideal_hits,
+        )
 
 
-def carried(rows: pl.DataFrame, api: str | None, name: str) -> pl.DataFrame:
-    """The rows as requests to `api`. A recorded body that it cannot carry is refused."""
-    if api is None:
-        return rows
-    is_foreign = (rows["api"] != api) & rows["options"].is_not_null()
-    if is_foreign.any():
-        target, converted = APIS[api], rows.to_dicts()
-        for row in (converted[at] for at in is_foreign.arg_true()):
-            source = APIS[row["api"]]
-            try:
-                if row["status"] not in NOT_REPLAYED:  # of the others, only the messages can go out, in later turns
-                    row["options"] = dumps(carry_options(loads(row["options"]), row["tools"], source, target)).decode()
-                for at, message in enumerate(row["added"] or ()):
-                    is_first = at == 0 and (row["base"] is None or row["keep"] == 0)
-                    is_reply = message["role"] == "assistant" or message["reply_to"] is not None
-                    moved = carry_message(loads(message["json"]), source, target, is_first=is_first, is_reply=is_reply)
-                    message["role"], message["json"] = target.role(moved), dumps(moved).decode()
-            except CannotCarryError as error:
-                raise InputError(
-                    f"{name}: request {row['id']} was recorded for {source.name}, and {api} cannot carry {error}."
-                    ' Leave out --api, or replay the text-free copy that "tracekit anonymize" makes.'
-                ) from None
-        rows = pl.DataFrame(converted, rows.schema)
-    return rows.with_columns(api=pl.lit(api))
+def family_numbers(trace: Trace) -> Positions:
+    """For each row, the number of its family, in order of first arrival."""
+    is_first = trace.families == np.arange(len(trace), dtype=np.int32)
+    numbers: Positions = (np.cumsum(is_first, dtype=np.int32) - 1)[trace.families]
+    return numbers
+
+
+def block_scratch(rows_per_s: float) -> Scratch:
+    room = int(np.clip(rows_per_s * _REMEMBERED_BYTES_PER_RATE, _LEAST_REMEMBERED, _MOST_REMEMBERED))
+    return Scratch(room, sys.maxsize)

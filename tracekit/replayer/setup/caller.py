@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from tracekit.common.jsonio import loads
 from tracekit.common.units import MS
 from tracekit.replayer.http.client import Client
@@ -13,14 +15,14 @@ from tracekit.replayer.worker.requests import Request, RequestBuilder, http_head
 from tracekit.replayer.worker.schedule import Family, Task
 from tracekit.run.schema import CHUNKS
 from tracekit.run.timing import Columns
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, DEFAULT_API
 
 _AT_ONCE = 4
 
 
-def request_for(row: Row, prompts: RequestBuilder) -> Request:
+def request_for(row: Row, builder: RequestBuilder) -> Request:
     """The request for a row that has no base."""
-    return prompts.request(Task(row, Family(1, 0)))
+    return builder.request(Task(row, Family(1, 0)))
 
 
 class Caller:
@@ -37,8 +39,8 @@ class Caller:
         self._client.poller.close()
 
     def call(self, rows: Iterable[Row], settings: RequestSettings) -> list[Exchange]:
-        prompts = RequestBuilder(settings, self.endpoints)
-        return self.send(request_for(row, prompts) for row in rows)
+        builder = RequestBuilder(settings, self.endpoints)
+        return self.send(request_for(row, builder) for row in rows)
 
     def chunks(self, column: str) -> list[Any]:
         """One column of the latest request's chunks."""
@@ -46,7 +48,10 @@ class Caller:
 
     def get(self, endpoint: int, path: str) -> tuple[Exchange, Any]:
         """The exchange, and the reply's JSON if it is a success and has any."""
-        (exchange,) = self.send([Request(APIS["chat"], endpoint, http_head(self.endpoints[endpoint], path), b"")])
+        # A server may want its own API's headers here too, such as a version.
+        headers = {name: value for api in APIS.values() for name, value in api.headers({}).items()}
+        asked = replace(self.endpoints[endpoint], headers=headers | self.endpoints[endpoint].headers)
+        (exchange,) = self.send([Request(DEFAULT_API, endpoint, http_head(asked, path), b"")])
         body = b"".join(self.chunks("data")) if exchange.http_status == 200 else b""
         try:
             return exchange, loads(body)

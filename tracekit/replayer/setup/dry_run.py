@@ -8,6 +8,7 @@ from tracekit.common.secrets import json_without
 from tracekit.common.units import SECOND
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.setup.caller import request_for
+from tracekit.replayer.setup.check import on_api
 from tracekit.replayer.setup.preflight import unprobed_settings
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
@@ -26,7 +27,9 @@ def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str
     )
     peak = rows.group_by(planned_s.floor()).len().select(pl.max("len"))
     endpoints = [target.endpoint(url, connect=False) for url in target.urls]
-    request = request_for(survey.first_row(), RequestBuilder(unprobed_settings(options, target, survey), endpoints))
+    first = survey.first_row()
+    first = on_api(first, target.api or first.api)
+    request = request_for(first, RequestBuilder(unprobed_settings(options, target, survey), endpoints))
     described = totals.collect(engine="streaming").row(0, named=True)
     return described | {
         "duration_s": described["duration_s"] if options.has_schedule else None,

@@ -11,15 +11,18 @@ from msgspec.structs import replace
 from tracekit.common.errors import InputError, TracekitError
 from tracekit.common.secrets import error_without, json_without
 from tracekit.common.units import SECOND
-from tracekit.content.render import Block, Template, TraceMessage
+from tracekit.content.render import Block, TraceMessage
 from tracekit.replayer.driver.scrape import read_before_the_run
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Deadlines, Endpoint, MetricsSource, RequestSettings, Row, template_key
+from tracekit.replayer.plan import Deadlines, Endpoint, MetricsSource, RequestSettings, Row
 from tracekit.replayer.setup.caller import Caller
+from tracekit.replayer.setup.check import on_api
 from tracekit.replayer.setup.corpus import read_corpus
 from tracekit.replayer.setup.listing import Listing, describe_engine, list_models
-from tracekit.replayer.setup.probe import Probe, streams_without_acks
-from tracekit.replayer.setup.survey import Survey
+from tracekit.replayer.setup.priming import Priming, plan_priming
+from tracekit.replayer.setup.probe import streams_without_acks
+from tracekit.replayer.setup.routes import Routes
+from tracekit.replayer.setup.survey import Kind, Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.run.schema import TargetInfo
 
@@ -37,7 +40,8 @@ class Setup:
     deadlines: Deadlines
     metrics: list[MetricsSource]
     info: TargetInfo
-    primed_tokens: dict[int, int]
+    apis: dict[str, str]  # the one to use, by the recorded one
+    priming: Priming
 
 
 def unprobed_settings(options: ReplayOptions, target: Target, survey: Survey) -> RequestSettings:
@@ -46,7 +50,8 @@ def unprobed_settings(options: ReplayOptions, target: Target, survey: Survey) ->
         models={kind.model or "": name for kind in survey.kinds if (name := options.model or kind.model)},
         salt={"auto": secrets.token_hex(8), "none": None}.get(options.salt, options.salt),
         live_history=options.live_history,
-        hold_length=options.output_length == "recorded",
+        output_length=options.output_length,
+        hosted_tools=options.hosted_tools,
         always_stream=options.stream == "always",
         extra_body=target.extra_body,
         session_header=options.session_header,
@@ -67,14 +72,16 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
             listings = [list_models(caller, number) for number in range(len(endpoints))]
             settings = replace(settings, profile=target.profile(target.urls[0], listings[0].owned_by))
             settings = replace(settings, models=_models(options, survey, listings, settings))
-            context_tokens = _check_context(options, survey, listings, settings, say)
-            settings = _probed(caller, survey, settings)
+            settings = replace(settings, context_tokens=_contexts(options, survey, listings, settings, say))
+            routes = Routes(caller, survey, settings, target.api)
+            routes.find(lambda text: say(error_without(target.secrets, text)), must_be_accepted=options.check)
+            settings, apis = routes.settings, routes.apis
     except TracekitError as error:
         raise type(error)(error_without(target.secrets, str(error))) from None
     if survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
         kind = survey.kinds[0]
         endpoints = [
-            replace(one, delays_acks=streams_without_acks(one, settings, patience, kind.api, kind.model))
+            replace(one, delays_acks=streams_without_acks(one, settings, patience, apis[kind.api], kind.model))
             for one in endpoints
         ]
     readers = read_before_the_run(target.metrics_sources(settings.profile))
@@ -82,20 +89,23 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
         if options.metrics_url and not reader.has_answered:
             say(f"--metrics-url: {reader.source.name} gives no queue or cache figures that tracekit knows.")
     with Caller(endpoints, deadlines) as caller:
-        _warm_up(caller, survey, settings, options.warmup, say)
-        primed_tokens = _prime(caller, survey, settings, say) if options.prime else {}
+        _warm_up(caller, survey, settings, apis, options.warmup, say)
+        priming = plan_priming(survey, len(endpoints)) if options.prime else Priming()
+        settings = replace(settings, warm=priming.warm)
+        _prime(caller, priming, settings, apis, say)
     info = TargetInfo(
         urls=[str(url) for url in target.urls],
         simulated=any(listing.owned_by == "tracekit" for listing in listings),
         server=settings.profile.name,
-        context_tokens=context_tokens,
+        context_tokens=min(settings.context_tokens.values(), default=None),
         cached_tokens_flag=settings.profile.cached_tokens_flag,
         templates=json_without(target.secrets, msgspec.json.encode(settings.templates)),
+        fallbacks={} if target.api else {recorded: used for recorded, used in apis.items() if used != recorded},
         engine=describe_engine(listings[0], readers[0].latest),
         mixed_metrics=[reader.source.name for reader in readers if reader.is_mixed],
     )
     metrics = [reader.source for reader in readers if not reader.is_mixed]
-    return Setup(endpoints, settings, deadlines, metrics, info, primed_tokens)
+    return Setup(endpoints, settings, deadlines, metrics, info, apis, priming)
 
 
 def _models(
@@ -127,43 +137,35 @@ def _models(
     return models
 
 
-def _check_context(
+def _contexts(
     options: ReplayOptions, survey: Survey, listings: list[Listing], settings: RequestSettings, say: Say
-) -> int | None:
-    contexts = []
+) -> dict[str, int]:
+    """Returns each model's context, where the servers state it."""
+    contexts = {}
     for kind in survey.kinds:
         model = settings.models.get(kind.model or "", "")
         context = min(filter(None, (listing.context_of(model) for listing in listings)), default=None)
-        if context is None:
-            continue
-        contexts.append(context)
-        if kind.longest_prompt >= context and options.check:
-            too_long = survey.sent("id", "input_tokens").filter(pl.col("input_tokens") >= context).collect()
-            raise InputError(
-                f"{survey.trace.name}: {too_long.height:,} prompts are longer than the server's context of {context:,}"
-                f" tokens, up to {kind.longest_prompt:,}; the first is request {too_long['id'][0]}.\n"
-                f'Cap them with "tracekit transform --max-context {context}", or send them anyway with --no-check.'
-            )
-        if kind.longest_exchange > context:
-            say(f"Some requests need more than the server's context of {context:,} tokens: they will fail or be cut.")
-    return min(contexts, default=None)
+        if context is not None:
+            check_context(options, survey, kind, context, say)
+            contexts[model] = context
+    return contexts
 
 
-def _probed(caller: Caller, survey: Survey, settings: RequestSettings) -> RequestSettings:
-    templates: dict[str, Template | None] = {}
-    for kind in survey.kinds:
-        key = template_key(kind.api, settings.models.get(kind.model or ""))
-        if key in templates and not kind.chains_responses and (templates[key] or kind.with_text == kind.requests):
-            continue
-        probe = Probe(caller, settings, kind.api, kind.model)
-        settings = replace(settings, profile=probe.accepted_profile())
-        if kind.api == "responses" and kind.chains_responses:
-            settings = replace(settings, stores_responses=probe.stores_responses())
-        templates[key] = templates.get(key) or (probe.template() if kind.with_text < kind.requests else None)
-    return replace(settings, templates={key: template for key, template in templates.items() if template})
+def check_context(options: ReplayOptions, survey: Survey, kind: Kind, context: int, say: Say) -> None:
+    if kind.longest_prompt >= context and options.check:
+        too_long = survey.sent("id", "input_tokens").filter(pl.col("input_tokens") >= context).collect()
+        raise InputError(
+            f"{survey.trace.name}: {too_long.height:,} prompts are longer than the server's context of {context:,}"
+            f" tokens, up to {kind.longest_prompt:,}; the first is request {too_long['id'][0]}.\n"
+            f'Cap them with "tracekit transform --max-context {context}", or send them anyway with --no-check.'
+        )
+    if kind.longest_exchange > context:
+        say(f"Some requests need more than the server's context of {context:,} tokens, so their replies will be cut.")
 
 
-def _warm_up(caller: Caller, survey: Survey, settings: RequestSettings, count: int, say: Say) -> None:
+def _warm_up(
+    caller: Caller, survey: Survey, settings: RequestSettings, apis: dict[str, str], count: int, say: Say
+) -> None:
     """Prompts as long as the trace's first, under a salt of their own."""
     if not count:
         return
@@ -177,7 +179,7 @@ def _warm_up(caller: Caller, survey: Survey, settings: RequestSettings, count: i
             Row(
                 number,
                 session=f"warmup-{number}",
-                api=kind.api,
+                api=apis[kind.api],
                 model=kind.model,
                 output_tokens=reply,
                 added=added,
@@ -189,20 +191,14 @@ def _warm_up(caller: Caller, survey: Survey, settings: RequestSettings, count: i
     )
 
 
-def _prime(caller: Caller, survey: Survey, settings: RequestSettings, say: Say) -> dict[int, int]:
-    """Returns, by request, about how many of its tokens are now in the cache."""
-    histories = list(survey.joined_histories())
-    if not histories:
-        return {}
-    say(f"Caching the history of {len(histories):,} sessions that the trace joins midway (--no-prime skips this).")
+def _prime(caller: Caller, priming: Priming, settings: RequestSettings, apis: dict[str, str], say: Say) -> None:
+    if not priming.rows:
+        return
+    say(f"Caching what was warm when the trace began, with {len(priming.rows):,} requests (--no-prime skips this).")
     # Last first, so that what is needed soonest is the least likely to have been evicted.
-    distinct = {
-        (row.family % len(caller.endpoints), row.model, row.tools, msgspec.json.encode(row.added)): row
-        for row in reversed(histories)
-    }
+    rows = (on_api(row, apis[row.api]) for row in reversed(priming.rows))
     exchanges = caller.call(
-        distinct.values(), replace(settings, request_id_prefix=f"{settings.request_id_prefix}-prime")
+        rows, replace(settings, most_output_tokens=1, request_id_prefix=f"{settings.request_id_prefix}-prime")
     )
     if failed := sum(exchange.fault is not None for exchange in exchanges):
         say(f"{failed:,} of those requests failed, so their sessions start cold.")
-    return {row.id: row.input_tokens or 0 for row in histories}

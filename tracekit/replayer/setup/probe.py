@@ -2,11 +2,12 @@
 
 import secrets
 from dataclasses import replace
+from typing import Any
 
 from msgspec.structs import replace as replace_struct
 
-from tracekit.common.errors import InputError, TracekitError
-from tracekit.common.jsonio import dumps
+from tracekit.common.errors import TracekitError
+from tracekit.common.jsonio import Json, dumps
 from tracekit.common.units import MS
 from tracekit.content.filler import SALT_WORDS
 from tracekit.content.render import Block, Template, TraceMessage
@@ -19,7 +20,11 @@ from tracekit.wire.profiles import Profile
 
 _SHORT, _LONG, _CORPUS_SAMPLE = 8, 208, 24  # words in a probe's message; samples of the corpus
 _DELAYED_ACK_NS = 30 * MS  # the kernel's own delay is 40
-_REFUSED = (400, 422)
+REFUSED = (400, 422)
+_QUOTED_CHARS = 300
+_NO_ROUTE = (404, 405, 501)
+_FEATURES = ("usage", "running_usage", "ignore_eos", "min_tokens", "cache_salt", "strips_special_tokens")
+_LEAST_LIMIT = 16  # OpenAI and Azure refuse less, under whatever host name
 UNREACHABLE = ("connect", "proxy", "tls", "bad_certificate")
 
 
@@ -33,17 +38,30 @@ class Probe:
         self._first = self._ask([("user", [_SHORT])])
         refuse_if_hopeless(caller, self._first)
 
+    @property
+    def missing_route(self) -> str | None:
+        """What the server answered, if it does not have this API."""
+        if self._first.http_status not in _NO_ROUTE:
+            return None
+        url = self._caller.endpoints[0].url
+        route = url.route(APIS[self._api].path).partition("?")[0]
+        return f"{url.origin}{route} answers {self._first.http_status}: {said_in(self._first)}"
+
     def accepted_profile(self) -> Profile:
         """The profile less what the server refuses."""
         offered = self.settings.profile
-        if self._first.http_status not in _REFUSED:
+        if self._first.http_status not in REFUSED:
             return offered
+        dropped: dict[str, Any] = {name: type(getattr(offered, name))() for name in _FEATURES}
+        bare = replace(offered, **dropped)
         other_field = "max_tokens" if offered.length_field != "max_tokens" else "max_completion_tokens"
-        bare = replace(
-            offered, usage=False, running_usage=False, ignore_eos=(), cache_salt=(), strips_special_tokens=False
+        fallbacks = (
+            replace(bare, length_field=field, least_length=least)
+            for least in (offered.least_length, offered.least_length | {self._api: _LEAST_LIMIT})
+            for field in (offered.length_field, other_field)
         )
-        if self._accepts(bare) or self._accepts(replace(bare, length_field=other_field)):
-            for feature in ("usage", "running_usage", "ignore_eos", "cache_salt", "strips_special_tokens"):
+        if any(map(self._accepts, fallbacks)):
+            for feature in _FEATURES:
                 if value := getattr(offered, feature):
                     self._accepts(replace(self.settings.profile, **{feature: value}))
         return self.settings.profile
@@ -65,11 +83,14 @@ class Probe:
         return Template(max(per_word, 0.1), max(opening, 0), max(system_opening, 0), max(per_message, 0))
 
     def stores_responses(self) -> bool:
-        """Whether `previous_response_id` works here."""
-        reply_id = self._first.body and self._first.body.reply.response_id
-        body = {"model": self.settings.models.get(self._model or ""), "input": "Go on.", "max_output_tokens": 16}
-        api = APIS["responses"]
-        data = dumps(body | {"previous_response_id": reply_id})
+        """Whether a request can name an earlier reply in place of its history."""
+        reply_id = self._first.body.reply.response_id if self._first.body else None
+        api, options = APIS[self._api], Json()
+        if model := self.settings.models.get(self._model or ""):
+            api.set_model(options, model)
+        api.set_length(options, _LEAST_LIMIT, self.settings.profile)
+        api.continue_from(options, reply_id)
+        data = api.join([("user", dumps(api.message("user", "Go on.")))], None, options)
         (exchange,) = self._caller.send([Request(api, 0, http_head(self._caller.endpoints[0], api.path, data), data)])
         # A server that ignores the field answers too, but without the earlier prompt.
         return bool(reply_id) and (_prompt_tokens(exchange) or 0) > (_prompt_tokens(self._first) or 0)
@@ -77,7 +98,7 @@ class Probe:
     def _accepts(self, profile: Profile) -> bool:
         before, self.settings = self.settings, replace_struct(self.settings, profile=profile)
         exchange = self._ask([("user", [_SHORT])])
-        if exchange.http_status in _REFUSED:
+        if exchange.http_status in REFUSED:
             self.settings = before
             return False
         self._first = exchange
@@ -104,7 +125,7 @@ def _send(caller: Caller, settings: RequestSettings, row: Row, messages: list[tu
         for role, lengths in messages
     ]
     salt = secrets.token_hex(8)
-    fixed = {"templates": {}, "hold_length": True, "always_stream": True}
+    fixed = {"templates": {}, "output_length": "recorded", "always_stream": True}
     settings = replace_struct(settings, salt=salt, request_id_prefix=f"tracekit-probe-{salt}", **fixed)
     return caller.call([replace_struct(row, session="probe", added=tuple(added))], settings)
 
@@ -113,9 +134,14 @@ def _prompt_tokens(exchange: Exchange) -> int | None:
     return exchange.body.reply.input_tokens if exchange.body and exchange.fault is None else None
 
 
+def said_in(exchange: Exchange) -> str:
+    """The fault's words, on one short line."""
+    return " ".join((exchange.fault or ("", ""))[1].split())[:_QUOTED_CHARS].rstrip(".")
+
+
 def refuse_if_hopeless(caller: Caller, exchange: Exchange) -> None:
-    kind, said = exchange.fault or ("", "")
-    url, said = caller.endpoints[exchange.request.endpoint].url, " ".join(said.split())[:200].rstrip(".")
+    kind, said = exchange.fault[0] if exchange.fault else "", said_in(exchange)
+    url = caller.endpoints[exchange.request.endpoint].url
     if kind == "bad_certificate":
         raise TracekitError(f"The certificate of {url.origin} is not trusted: {said}. Use --ca-file, or --insecure.")
     if kind in UNREACHABLE:
@@ -125,6 +151,3 @@ def refuse_if_hopeless(caller: Caller, exchange: Exchange) -> None:
             f"{url.origin} refuses the API key (HTTP {exchange.http_status}: {said})."
             " Put a good one in TRACEKIT_API_KEY, or name its variable with --api-key-env."
         )
-    if exchange.http_status in (404, 405):
-        route = url.route(exchange.request.api.path).partition("?")[0]
-        raise InputError(f"{url.origin}{route} answers {exchange.http_status}: {said}. Check --url, --api and --model.")

@@ -50,7 +50,7 @@ class Target:
 
     def endpoint(self, url: Url, *, connect: bool = True) -> Endpoint:
         """With `connect`, finds which of the host's addresses answers."""
-        headers = {"anthropic-version": "2023-06-01"}
+        headers: dict[str, str] = {}
         if self._key:
             name = self.profile(url).key_header.lower()
             headers[name] = f"Bearer {self._key}" if name == "authorization" else self._key

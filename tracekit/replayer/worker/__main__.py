@@ -53,7 +53,7 @@ def work(channel: Channel) -> None:
         began_ns = time.process_time_ns()
         Loop(schedule, HttpSender(plan, schedule, builder, client), clock.now, mailbox, log).run()
     kernel_stamps = all(pool.kernel_stamps for pool in client.pools)
-    channel.post(Done(schedule.left_rows_out, kernel_stamps, time.process_time_ns() - began_ns))
+    channel.post(Done(schedule.left_rows_out, kernel_stamps, time.process_time_ns() - began_ns, builder.left_out))
     channel.send_all()
 
 

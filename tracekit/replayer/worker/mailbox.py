@@ -87,6 +87,6 @@ def _on_lap(lap: int, line: bytes, length: Lap) -> Row:
         row.lap = lap
         row.family += lap * length.families
         row.arrival_ns += lap * length.time_ns
-        row.family_start_ns += lap * length.time_ns
+        row.earliest_ns += lap * length.time_ns
         row.measured = True  # a lead-in is only one on the first lap
     return row

@@ -2,21 +2,35 @@
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 from urllib.parse import quote
 
 from tracekit import __version__
-from tracekit.common.jsonio import Json, loads
+from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.content.filler import Filler
-from tracekit.content.render import LiveReply, Renderer, Template, first_links
-from tracekit.replayer.plan import Endpoint, Lap, RequestSettings, Row, template_key
+from tracekit.content.render import (
+    ONLY_WHEN_ASKED,
+    BlockRenderer,
+    Link,
+    LiveReply,
+    Salts,
+    Template,
+    TextRenderer,
+    first_links,
+)
+from tracekit.replayer.plan import Endpoint, Lap, RequestSettings, Row, body_kind, template_key
+from tracekit.replayer.worker.lengths import set_length
 from tracekit.replayer.worker.schedule import Task
-from tracekit.trace.ids import key_of
+from tracekit.trace.schema import FEATURE_HEADERS
 from tracekit.wire.apis import APIS
-from tracekit.wire.apis.base import Api, Message
-from tracekit.wire.reply import Reply, count
+from tracekit.wire.apis.base import Api, Encoded
+from tracekit.wire.cache_keys import make_keys_own, set_cache_salt
+from tracekit.wire.effects import remove_side_effects
+from tracekit.wire.reply import Reply
+from tracekit.wire.values import mapping, string
 
-_UNKNOWN_LENGTH = 256  # for a row that says nothing of its reply
 _LAP = Lap()
+BodyParts = tuple[list[Encoded], bytes | None, Json]
 
 
 @dataclass(slots=True)
@@ -30,6 +44,7 @@ class Request:
     asked_tokens: int | None = None  # the length that the reply is held to
     hang_up_tokens: int | None = None  # the recorded caller hung up after this much output,
     hang_up_ns: int | None = None  # or after this long without any
+    hides_cache: bool = False  # the server says 0 cached tokens here, whatever its cache did
 
 
 def http_head(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
@@ -55,41 +70,48 @@ def _ended(head: bytes, body: bytes) -> bytes:
 
 class RequestBuilder:
     def __init__(self, settings: RequestSettings, endpoints: list[Endpoint], lap: Lap = _LAP) -> None:
+        self.left_out: set[str] = set()  # the names of what recorded bodies held that was not sent
         self._settings, self._endpoints, self._lap = settings, endpoints, lap
-        self._renderer = lru_cache(maxsize=1024)(partial(_renderer, settings, Filler.of(settings.corpus)))
+        self._block_renderer = lru_cache(maxsize=1024)(partial(_block_renderer, settings, Filler.of(settings.corpus)))
+        self._text_renderer = lru_cache(maxsize=1024)(partial(_text_renderer, settings, self.left_out))
         self._heads = [{api: _head(endpoint, api.path, "POST") for api in APIS.values()} for endpoint in endpoints]
 
     def request(self, task: Task) -> Request:
         row, settings = task.row, self._settings
-        api, model, request_id = APIS[row.api], self.model_of(row), self.id_of(row)
-        renderer = self._renderer(row.api, model, row.lap)
-        self._render(task, renderer)
-        messages = renderer.messages(task.link, generated=row.options is None)
-        options: Json = {} if row.options is None else loads(row.options)
-        if options.pop("previous_response_id", None):
-            messages = self._after_stored_reply(task, messages, options)
-        if model is not None and api.name != "generate":
-            options["model"] = model
-        asked = self._set_length(api, row, options)
-        api.set_stream(options, settings.always_stream or _was_streamed(row, options), settings.profile)
-        if (salt := _salt(settings, row.lap)) is not None and api.name in settings.profile.cache_salt:
-            options["cache_salt"] = f"{key_of(salt + str(options.get('cache_salt') or '')):x}"
+        api, model = APIS[row.api], self.model_of(row)
+        if row.options is None:
+            renderer = self._block_renderer(row.api, model, row.lap)
+            link = _render(task, renderer)
+            messages, tools, options = renderer.messages(link), None, Json()
+            stream = settings.always_stream or _seems_streamed(row)
+        else:
+            link, stream, (messages, tools, options) = self._recorded(task, loads(row.options))
+        if model is not None:
+            api.set_model(options, model)
+        has_tools = tools is not None or bool(link and link.offers_tools)
+        asked = set_length(api, options, row, settings, settings.context_tokens.get(model or ""), has_tools=has_tools)
+        api.set_stream(options, stream, settings.profile)
+        salt = link.salt if link else _salts(settings, row.lap).lap
+        if salt is not None and api.name in settings.profile.cache_salt:
+            set_cache_salt(options, salt)
         for name, extra in settings.extra_body.items():
             both_nested = isinstance(extra, dict) and isinstance(options.get(name), dict)
             options[name] = options[name] | extra if both_nested else extra
 
+        body = api.join(messages, tools, options)
         endpoint = row.family % len(self._endpoints)
-        head = self._heads[endpoint][api]
-        if "x-request-id" not in self._endpoints[endpoint].headers:
-            head += f"X-Request-Id: {settings.request_id_prefix}-{request_id}\r\n".encode()
-        if settings.session_header:
-            head += f"{settings.session_header}: {quote(session_of(row), safe='/:#@=+,')}\r\n".encode()
-        body = api.join(messages, renderer.tools(row.tools), options)
-        request = Request(api, endpoint, _ended(head, body), body, request_id, model, asked)
+        head = _ended(self._head_for(row, endpoint, api.headers(options)), body)
+        request = Request(api, endpoint, head, body, self.id_of(row), model, asked)
+        request.hides_cache = api.name in settings.profile.false_cached_zero
         if row.status == "cancelled":
             request.asked_tokens, request.hang_up_tokens = None, row.output_tokens or None
             request.hang_up_ns = None if row.output_tokens else row.duration_ns
         return request
+
+    def readdress(self, request: Request, endpoint: int) -> None:
+        """Moves a rendered request to another endpoint."""
+        own_lines = request.head[len(self._heads[request.endpoint][request.api]) :]
+        request.head, request.endpoint = self._heads[endpoint][request.api] + own_lines, endpoint
 
     def model_of(self, row: Row) -> str | None:
         return self._settings.models.get(row.model or "")
@@ -102,72 +124,119 @@ class RequestBuilder:
         if not self._settings.live_history or task.row.family_size == 1:
             return
         text = "".join(reply.text)
-        tokens = (output_tokens - reply.hidden_tokens) // reply.choices
+        tokens = (output_tokens - (reply.hidden_tokens or 0)) // reply.choices
+        as_long_as_recorded = tokens == task.row.output_tokens and not reply.tool_calls
         if reply.reasoning or reply.tool_calls or reply.refusal:
             tokens = round(tokens * len(text) / max(len(reply.all_output()), 1))
-        task.live_reply = LiveReply(text, tokens, tokens == task.row.output_tokens)
+        task.live_reply = LiveReply(text, tokens, as_long_as_recorded, "".join(reply.reasoning), reply.signed)
         task.response_id = reply.response_id
 
-    def _render(self, task: Task, renderer: Renderer) -> None:
-        tasks, unrendered = task.family.tasks, []
-        step: Task | None = task
-        while step and not step.rendered:
-            unrendered.append(step)
-            step = None if step.row.base is None else tasks[step.row.base]
-        link = step.link if step else None
-        for step in reversed(unrendered):
-            link = first_links(link, step.row.keep)
-            for message in step.row.added:
-                echoed = None if message.reply_to is None else tasks.get(message.reply_to)
-                link = renderer.extend(link, message, echoed.live_reply if echoed else None)
-            step.link, step.rendered = link, True
+    def _recorded(self, task: Task, options: Json) -> tuple[Link | None, bool, BodyParts]:
+        """The last message, whether to stream, and the body's parts, for a row with text."""
+        row, settings = task.row, self._settings
+        source, renderer = APIS[row.recorded_api or row.api], self._text_renderer(row.recorded_api, row.api, row.lap)
+        link = _render(task, renderer)
+        stream = settings.always_stream or bool(options.get("stream"))
+        if settings.unstreamed:
+            stream &= body_kind(source.name, options, has_tools=row.tools is not None) not in settings.unstreamed
+        chains = settings.stores_responses and row.family_size > 1 and row.recorded_api is None
+        continues_stored = source.previous_reply(options) is not None
+        source.continue_from(options, None)
+        tools = self._without_side_effects(source, options, row.tools, chains=chains)
+        if row.lap > 0:
+            make_keys_own(options, f"lap {row.lap}")
+        messages, salted_tools, options = renderer.parts(link, tools, options)
+        if continues_stored and chains:
+            messages = _after_stored_reply(task, source, messages, options)
+        return link, stream, (messages, salted_tools, options)
 
-    def _after_stored_reply(self, task: Task, messages: list[Message], options: Json) -> list[Message]:
-        """Point at the new parent reply where the server keeps it. Otherwise the whole history goes."""
-        added = task.row.added
-        last_echo = max((at for at, message in enumerate(added) if message.reply_to is not None), default=None)
-        parent = None if last_echo is None else task.family.tasks.get(added[last_echo].reply_to or 0)
-        if last_echo is None or not (parent and parent.response_id and self._settings.stores_responses):
-            return messages
-        options["previous_response_id"] = parent.response_id
-        instructions = [message for message in messages[:1] if message[0] == "instructions"]
-        return instructions + messages[len(messages) - len(added) + last_echo + 1 :]
+    def _without_side_effects(self, api: Api, options: Json, tools: str | None, *, chains: bool) -> str | None:
+        listed, profile = _parsed(tools), self._settings.profile
+        _, stores = remove_side_effects(api, options, None, profile, allow_hosted=True, chains=chains)
+        self.left_out.update(f"the field {name}" for name in stores)
+        if self._settings.hosted_tools:
+            return tools
+        left, hosted = remove_side_effects(api, options, listed, profile, chains=chains)
+        self.left_out.update(name + ONLY_WHEN_ASKED for name in hosted)
+        return tools if left is listed else left and dumps(left).decode()
 
-    def _set_length(self, api: Api, row: Row, options: Json) -> int | None:
-        """Returns the length that the reply is held to, if it is."""
-        profile, own, recorded = self._settings.profile, api.own_length(options), row.output_tokens
-        choices = count(options.get("n")) or 1
-        each = max(round((recorded or 0) / choices), 1)
-        roomy = 2 * each + _UNKNOWN_LENGTH
-        if not self._settings.hold_length:
-            if own or api.needs_length:
-                api.set_length(options, own or max(roomy, 1024), profile)
-            return None
-        if recorded is None or (not recorded and row.status in ("failed", "cancelled")):
-            api.set_length(options, own or _UNKNOWN_LENGTH, profile)
-            return None
-        if row.tools or api.is_constrained(options):  # cutting or stretching these breaks them
-            api.set_length(options, min(own or roomy, roomy), profile)
-            return None
-        api.set_length(options, roomy if row.status == "cancelled" else each, profile)
-        api.force_length(options, profile)
-        return each * choices
+    def _head_for(self, row: Row, endpoint: int, needed: dict[str, str]) -> bytes:
+        """`needed` are the headers that the body calls for. The user's own win over all others."""
+        settings, given = self._settings, self._endpoints[endpoint].headers
+        headers = needed | (_recorded_headers(row.headers) if row.headers and row.recorded_api is None else {})
+        headers["x-request-id"] = f"{settings.request_id_prefix}-{self.id_of(row)}"
+        lines = [f"{name.title()}: {value}\r\n" for name, value in headers.items() if name not in given]
+        if settings.session_header:
+            lines.append(f"{settings.session_header}: {quote(session_of(row), safe='/:#@=+,')}\r\n")
+        return self._heads[endpoint][APIS[row.api]] + "".join(lines).encode()
 
 
 def session_of(row: Row) -> str:
-    return f"{row.session}#{row.lap + 1}" if row.lap else row.session
+    return f"{row.session}#{row.lap + 1}" if row.lap > 0 else row.session
 
 
-def _salt(settings: RequestSettings, lap: int) -> str | None:
-    return f"{settings.salt} lap {lap}" if lap else settings.salt
+def _render(task: Task, renderer: BlockRenderer | TextRenderer) -> Link | None:
+    """The task's conversation, built on those of its bases."""
+    tasks, unrendered = task.family.tasks, []
+    step: Task | None = task
+    while step and not step.rendered:
+        unrendered.append(step)
+        step = None if step.row.base is None else tasks[step.row.base]
+    link = step.link if step else None
+    for step in reversed(unrendered):
+        link = first_links(link, step.row.keep)
+        for message in step.row.added:
+            echoed = None if message.reply_to is None else tasks.get(message.reply_to)
+            link = renderer.extend(link, message, echoed.live_reply if echoed else None)
+        step.link, step.rendered = link, True
+    return task.link
 
 
-def _renderer(settings: RequestSettings, filler: Filler, api: str, model: str | None, lap: int) -> Renderer:
+def _after_stored_reply(task: Task, api: Api, messages: list[Encoded], options: Json) -> list[Encoded]:
+    """Point at the new parent reply, which the server keeps. Without one, the whole history goes."""
+    added = task.row.added
+    last_echo = max((at for at, message in enumerate(added) if message.reply_to is not None), default=None)
+    parent = None if last_echo is None else task.family.tasks.get(added[last_echo].reply_to or 0)
+    if last_echo is None or not (parent and parent.response_id):
+        return messages
+    api.continue_from(options, parent.response_id)
+    resent = [message for message in messages[:1] if api.is_resent(message[0])]
+    return resent + messages[len(messages) - len(added) + last_echo + 1 :]
+
+
+def _salts(settings: RequestSettings, lap: int) -> Salts:
+    return Salts(settings.salt, f"{settings.salt} lap {lap}" if lap else settings.salt, settings.warm)
+
+
+def _block_renderer(settings: RequestSettings, filler: Filler, api: str, model: str | None, lap: int) -> BlockRenderer:
     template = settings.templates.get(template_key(api, model), Template())
-    return Renderer(APIS[api], template, filler, _salt(settings, lap))
+    return BlockRenderer(APIS[api], template, filler, _salts(settings, lap))
 
 
-def _was_streamed(row: Row, options: Json) -> bool:
-    if row.options is not None:
-        return bool(options.get("stream"))
+def _text_renderer(
+    settings: RequestSettings, left_out: set[str], recorded_api: str | None, api: str, lap: int
+) -> TextRenderer:
+    source, target, salts = APIS[recorded_api or api], APIS[api], _salts(settings, lap)
+    return TextRenderer(source, target, settings.profile, salts, left_out, hosted_tools=settings.hosted_tools)
+
+
+@lru_cache(maxsize=64)
+def _parsed(tools: str | None) -> Any:
+    """An agent sends the same tools with every request."""
+    return None if tools is None else loads(tools)
+
+
+@lru_cache(maxsize=64)
+def _recorded_headers(json: str) -> dict[str, str]:
+    """A trace may be a stranger's, so only the headers that choose an API's features are taken from it."""
+    try:
+        recorded = mapping(loads(json))
+    except ValueError:
+        return {}
+    values = {name: string(recorded.get(name)) for name in FEATURE_HEADERS}
+    return {name: value for name, value in values.items() if value and value.isascii() and value.isprintable()}
+
+
+def _seems_streamed(row: Row) -> bool:
+    """A row without text was not streamed if it ended well and has a duration, but no first token."""
     return row.ttft_ns is not None or row.duration_ns is None or row.status not in (None, "ok")

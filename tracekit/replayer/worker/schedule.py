@@ -70,14 +70,14 @@ class Schedule:
         self._gated: deque[Task] = deque()
 
     def add(self, row: Row) -> None:
-        """Rows come family by family or, where all go by the clock, in order of arrival."""
+        """Rows come in order of `earliest_ns` or, with a concurrency, family by family."""
         load = self.load
         if (family := self._families.get(row.family)) is None:
             family = self._families[row.family] = Family(row.family_size, None if load.concurrency else 0)
             if load.concurrency:
                 self._waiting_families.append(family)
         task = family.tasks[row.id] = Task(row, family)
-        self._read_to_ns = self._scaled(row.family_start_ns if load.closed else row.arrival_ns)
+        self._read_to_ns = self._scaled(row.earliest_ns if load.closed else row.arrival_ns)
         for parent_id in set(row.parents):
             parent = family.tasks.get(parent_id)
             if parent:
@@ -208,7 +208,7 @@ class Schedule:
 
     def _admit(self, family: Family, at_ns: int) -> list[Task]:
         tasks = list(family.tasks.values())
-        family.shift_ns = at_ns - self._scaled(tasks[0].row.family_start_ns)
+        family.shift_ns = at_ns - self._scaled(tasks[0].row.earliest_ns)
         return [task for task in reversed(tasks) if not task.blocked]
 
     def _end(self, task: Task, end_ns: int) -> list[Task]:
