@@ -10,6 +10,7 @@ import pytest
 
 import tracekit
 from tests.replayer.scripted import Call, Scripted, delta, prompt_tokens, usage
+from tests.replayer.traces import with_text
 from tracekit.common.errors import InputError
 from tracekit.common.units import MS
 from tracekit.replayer.setup.corpus import read_corpus
@@ -19,23 +20,6 @@ from tracekit.wire.apis import APIS
 
 CHAIN = {"parents": [[], [0], [1]], "think_ns": 0, "input_tokens": [60, 100, 150], "output_tokens": [5, 6, 7]}
 HI = {"role": "user", "content": "hi"}
-
-
-def with_text(*bodies, api="chat", **columns):
-    rows = []
-    for body in bodies:
-        messages, tools, options = APIS[api].split(body)
-        added = [{"role": APIS[api].role(message), "json": json.dumps(message)} for message in messages]
-        rows.append(
-            {
-                "arrival_ns": 0,
-                "api": api,
-                "added": added,
-                "tools": tools and json.dumps(tools),
-                "options": json.dumps(options),
-            }
-        )
-    return pl.DataFrame(rows).with_columns(**{"output_tokens": 4} | columns)
 
 
 def test_a_conversation_has_its_traced_lengths_its_order_and_the_servers_own_replies(replay):

@@ -30,6 +30,7 @@ from tracekit.replayer.plan import Load, Plan
 from tracekit.replayer.setup.dry_run import describe
 from tracekit.replayer.setup.preflight import prepare
 from tracekit.replayer.setup.routes import require_convertible
+from tracekit.replayer.setup.sizing import expected_chunks_per_s, worker_count
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.run.labels import parse_labels
@@ -39,6 +40,7 @@ from tracekit.trace.read import Trace, TraceSource
 from tracekit.wire.urls import parse_url
 
 StopWhen = Callable[[Progress], bool]
+StartWorkers = Callable[[int], list[Worker]]
 _MAX_REPEATS = 1000
 _WHOLE = ("complete", "duration")
 
@@ -86,7 +88,7 @@ def replay(
         folder = stack.enter_context(claim(output or new_folder(label), force=force, ours=_is_ours, inputs=inputs))
         for number in range(1, (repeat or 1) + 1):
             with Interrupts() as interrupts:
-                with _workers(chosen) as workers:  # first, so that they start while the trace is read
+                with _workers(chosen) as start_workers:
                     if number == 1:
                         job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
                         if not target.urls:
@@ -94,7 +96,7 @@ def replay(
                             job.say("No --url was given, so this runs against a simulated server.")
                     run = folder / f"run-{number}" if repeat else folder
                     new_parent = whole_folder(folder) if repeat and number == 1 else None
-                    ended = job.run(workers, run, interrupts, new_parent)
+                    ended = job.run(start_workers, run, interrupts, new_parent)
                 reports.append(report(run, slo=slo))
             if ended not in _WHOLE:
                 break
@@ -117,9 +119,9 @@ def replay_step(
     """One run inside a folder that the caller has claimed."""
     chosen = ReplayOptions(**options)
     target = Target(chosen)
-    with _workers(chosen) as workers:
+    with _workers(chosen) as start_workers:
         job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
-        job.run(workers, run, interrupts, new_parent)
+        job.run(start_workers, run, interrupts, new_parent)
     return report(run, slo=slo)
 
 
@@ -165,12 +167,17 @@ def _open(source: TraceSource, options: ReplayOptions, target: Target) -> tuple[
 
 
 @contextmanager
-def _workers(options: ReplayOptions) -> Iterator[list[Worker]]:
+def _workers(options: ReplayOptions) -> Iterator[StartWorkers]:
+    """The first local worker starts at once, so that it is ready by the time that the trace has been read."""
     with ExitStack() as stack:
-        if options.ray:
-            yield stack.enter_context(ray_workers(options.ray, options.workers))
-        else:
-            yield [stack.enter_context(closing(LocalWorker())) for _ in range(options.workers)]
+        first: list[Worker] = [] if options.ray else [stack.enter_context(closing(LocalWorker()))]
+
+        def start(count: int) -> list[Worker]:
+            if options.ray:
+                return stack.enter_context(ray_workers(options.ray, count))
+            return first + [stack.enter_context(closing(LocalWorker())) for _ in range(count - 1)]
+
+        yield start
 
 
 @dataclass(frozen=True)
@@ -186,8 +193,10 @@ class _Job:
         if self.shows_progress:
             notice(message)
 
-    def run(self, workers: list[Worker], folder: Path, interrupts: Interrupts, new_parent: NewParent) -> Ending:
+    def run(self, start_workers: StartWorkers, folder: Path, interrupts: Interrupts, new_parent: NewParent) -> Ending:
         options, secrets = self.options, self.target.secrets
+        chunks_per_s = expected_chunks_per_s(self.survey, options, len(self.target.urls))
+        workers = start_workers(worker_count(options, chunks_per_s, self.say))
         setup = prepare(options, self.target, self.survey, self.say)
         load = Load(
             closed=options.mode == "closed",
@@ -210,6 +219,7 @@ class _Job:
         stored = options.described()
         stored["extra_body"] = json_without(secrets, orjson.dumps(self.target.extra_body))
         stored["request_id_prefix"] = setup.settings.request_id_prefix
+        stored["workers"] = len(workers)
         stored["primed_sessions"] = len(setup.priming.rows)
         info = RunInfo(
             options=stored,

@@ -150,7 +150,7 @@ def _span(by: str, options: ReplayOptions, sessions: int) -> Levels:
     if by == "speed":
         return Levels(options.speed_factor, _LOWEST_SPEED, _HIGHEST)
     most = 100 * _HIGHEST if options.loop else int(sessions * options.scale_factor)
-    return Levels(options.concurrency or options.workers, options.workers, most, whole=True)
+    return Levels(options.concurrency or options.worker_count or 1, options.worker_count or 1, most, whole=True)
 
 
 def _is_sweep(path: Path) -> bool:

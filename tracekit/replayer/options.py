@@ -1,6 +1,7 @@
 """Every option of a replay, once: the command line and the Python API are both made from this."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -12,12 +13,17 @@ from tracekit.run.labels import Labels, parse_labels
 from tracekit.run.options import RunOptions, has_schedule
 
 ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
+MAIN_PANEL = "Most used"
 _MAX_COUNT = 1_000_000
 _MAX_WORKERS = 1024
 
 
 def _about(panel: str, metavar: str | None, text: str) -> dict[str, str | None]:
     return {"panel": panel, "metavar": metavar, "help": text}
+
+
+def _main(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about(MAIN_PANEL, metavar, text)
 
 
 def _server(metavar: str | None, text: str) -> dict[str, str | None]:
@@ -39,10 +45,10 @@ def _limits(metavar: str | None, text: str) -> dict[str, str | None]:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ReplayOptions:
     url: str | Sequence[str] = field(
-        default=(), metadata=_server("URL", "The server; repeat for several. Default: TRACEKIT_URL, else simulated.")
+        default=(), metadata=_main("URL", "The server; repeat for several. Default: TRACEKIT_URL, else simulated.")
     )
     model: str | None = field(
-        default=None, metadata=_server("NAME", "Default: the recorded one if served, else the server's only one.")
+        default=None, metadata=_main("NAME", "Default: the recorded one if served, else the server's only one.")
     )
     api: ApiName | None = field(
         default=None,
@@ -79,23 +85,26 @@ class ReplayOptions:
         default="closed", metadata=_load(None, "closed: a turn waits for its parents. open: all go by the clock.")
     )
     speed: Factor = field(
-        default="1x", metadata=_load("2x|max", "Divide every wait by this; max waits for parents only.")
+        default="1x", metadata=_main("2x|max", "Divide every wait by this; max waits for parents only.")
     )
-    scale: Factor = field(default="1x", metadata=_load("3x", "This many times the users."))
+    scale: Factor = field(default="1x", metadata=_main("3x", "This many times the users."))
     concurrency: int | None = field(
         default=None, metadata=_load("N", "Keep N sessions going, whatever their arrivals.")
     )
     prefill_concurrency: int | None = field(
         default=None, metadata=_load("N", "At most N requests sent and still without a first token.")
     )
-    duration: Time | None = field(default=None, metadata=_load("TIME", "Start no request after this, then drain."))
+    duration: Time | None = field(default=None, metadata=_main("TIME", "Start no request after this, then drain."))
     loop: bool = field(default=False, metadata=_load(None, "Reuse the trace, freshly salted, until --duration."))
     measure_from: Time | None = field(
         default=None,
         metadata=_load("TIME", "Replay the rows before this trace time, but leave them out of the figures."),
     )
     warmup: int = field(default=0, metadata=_load("N", "First send N prompts that share nothing with the run."))
-    workers: int = field(default=1, metadata=_load("N", "Share the sessions among N processes."))
+    workers: int | str = field(
+        default="auto",
+        metadata=_load("auto|N", "Share the sessions among N processes; auto takes what the load needs."),
+    )
     ray: str | None = field(default=None, metadata=_load("ADDRESS", "Run the workers on this Ray cluster."))
 
     history: Literal["live", "recorded"] | None = field(
@@ -144,13 +153,12 @@ class ReplayOptions:
             choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None)
             if choices and getattr(self, option.name) not in (*choices, option.default):
                 raise InputError(f"{flag(option.name)} must be one of {', '.join(choices)}.")
-        for name, least in (("concurrency", 1), ("prefill_concurrency", 1), ("warmup", 0), ("workers", 1)):
-            value, most = getattr(self, name), _MAX_WORKERS if name == "workers" else _MAX_COUNT
-            if value is not None and not (isinstance(value, int) and least <= value <= most):
-                raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least} to {most:,}.")
+        for name, least in (("concurrency", 1), ("prefill_concurrency", 1), ("warmup", 0)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value <= _MAX_COUNT):
+                raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least} to {_MAX_COUNT:,}.")
         parse_labels(self.label)
         self.described()  # parses every time and factor
-        narrowest = min(self.concurrency or math.inf, self.prefill_concurrency or math.inf)
         for wrong, message in (
             (self.loop and self.duration is None, "--loop never ends without --duration. Add one."),
             (
@@ -163,7 +171,10 @@ class ReplayOptions:
                 "--history live needs --mode closed, which waits for replies.",
             ),
             (self.tokenizer and not self.corpus, "--tokenizer cuts the text of --corpus. Add that, or leave both out."),
-            (self.workers > narrowest, "Each worker needs a share of the concurrency. Use fewer --workers."),
+            (
+                (self.worker_count or 1) > self.most_workers,
+                "Each worker needs a share of the concurrency. Use fewer --workers.",
+            ),
         ):
             if wrong:
                 raise InputError(message)
@@ -189,6 +200,20 @@ class ReplayOptions:
         return limit
 
     @property
+    def worker_count(self) -> int | None:
+        """None for `auto`."""
+        if self.workers == "auto":
+            return None
+        if not (re.fullmatch(r"[0-9]{1,9}", str(self.workers)) and 1 <= int(self.workers) <= _MAX_WORKERS):
+            raise InputError(f"--workers: {self.workers!r} is not auto or a whole number from 1 to {_MAX_WORKERS:,}.")
+        return int(self.workers)
+
+    @property
+    def most_workers(self) -> int:
+        """Each needs a share of the concurrency."""
+        return min(self.concurrency or _MAX_WORKERS, self.prefill_concurrency or _MAX_WORKERS)
+
+    @property
     def live_history(self) -> bool:
         return self.mode == "closed" and self.history != "recorded"
 
@@ -212,7 +237,7 @@ class ReplayOptions:
             loop=self.loop,
             measure_from_ns=self.time_ns("measure_from"),
             warmup=self.warmup,
-            workers=self.workers,
+            workers=self.worker_count or 1,
             ray=self.ray is not None,
             history="live" if self.live_history else "recorded",
             output_length=self.output_length,

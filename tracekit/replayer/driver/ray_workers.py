@@ -97,7 +97,11 @@ def ray_workers(address: str, count: int) -> Iterator[list[Worker]]:
             if not ray.is_initialized():
                 ray.init(address, log_to_driver=False, logging_level="error")
                 stack.callback(ray.shutdown)
-            relay = ray.remote(num_cpus=1, max_concurrency=3, scheduling_strategy="SPREAD")(Relay)
+            # Ray runs its actors at nice 15, and the worker would inherit that and lose its core to anything else.
+            not_niced = {"env_vars": {"RAY_worker_niceness": "0"}}
+            relay = ray.remote(num_cpus=1, max_concurrency=3, scheduling_strategy="SPREAD", runtime_env=not_niced)(
+                Relay
+            )
             actors = [relay.remote() for _ in range(count)]
             ray.get([actor.node.remote() for actor in actors], timeout=_PLACEMENT_S)
             workers: list[Worker] = [stack.enter_context(closing(RayWorker(ray, actor))) for actor in actors]

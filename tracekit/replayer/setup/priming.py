@@ -21,6 +21,7 @@ from tracekit.replayer.plan import PRIMING_LAP, Row
 from tracekit.replayer.setup.survey import Survey, as_row
 from tracekit.trace.history import IS_REPLAYED, blocks_of
 from tracekit.wire.apis import APIS
+from tracekit.wire.conversation import plain_role
 
 _WITHIN_NS = 600 * SECOND  # a prefix that lay unused for longer is unlikely to have been in the cache
 _MOST_ROWS, _MOST_TEXT_ROWS = 50_000, 5_000  # so that the start is not held up
@@ -44,7 +45,9 @@ class _Opener:
     """A request that holds its whole conversation."""
 
     row: Row
-    messages: tuple[TraceMessage, ...]  # as blocks; with text, the tools come first
+    messages: tuple[
+        TraceMessage, ...
+    ]  # as blocks; the tools are one more message, at the start or after the system prompt
     known_blocks: int  # how many of its first blocks the trace has sent before
 
     @property
@@ -66,6 +69,8 @@ def plan_priming(survey: Survey, servers: int) -> Priming:
     priming = Priming()
     for opener in openers:
         blocks = opener.blocks
+        if any(message.reply_to is not None for message in opener.row.added):
+            continue  # its conversation began inside the trace
         if has_counts:
             blocks = blocks[: _cached_blocks(opener, priming.warm.blocks)]
         else:
@@ -190,7 +195,7 @@ def _with_text(opener: _Opener, warm_blocks: int, warm: WarmPrefixes) -> tuple[T
     """
     recorded, api = opener.row.added, APIS[opener.row.api]
     key, whole = NO_MESSAGES, 0
-    for message, share in zip(recorded, _warm_shares(opener, warm_blocks), strict=True):
+    for message, share in zip(recorded, _warm_shares(opener, warm_blocks), strict=False):
         read = api.read(loads(message.json or "null"), message.role)
         key = message_key(key, read)
         if share < 1:
@@ -218,5 +223,6 @@ def _warm_shares(opener: _Opener, warm_blocks: int) -> list[float]:
         slack = min(max(_SLACK_TOKENS, _SLACK_SHARE * tokens), tokens / 2)
         is_last = message is opener.messages[-1]
         shares.append(1 if tokens - warm <= slack and not is_last else 0 if warm <= slack else warm / tokens)
-    count = len(opener.row.added)
-    return ([0.0] * count + shares)[-count:] if count else []
+    if opener.row.tools and len(shares) > 1:
+        del shares[1 if plain_role(opener.row.added[0].role) == "system" else 0]
+    return shares

@@ -105,7 +105,9 @@ class Probe:
         return True
 
     def _ask(self, messages: list[tuple[str, list[int]]], corpus: list[str] | None = None) -> Exchange:
-        row = Row(0, api=self._api, model=self._model, output_tokens=1)
+        row = Row(
+            0, api=self._api, model=self._model, output_tokens=self.settings.profile.least_length.get(self._api, 1)
+        )
         return _send(self._caller, replace_struct(self.settings, corpus=corpus), row, messages)[0]
 
 
