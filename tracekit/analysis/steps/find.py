@@ -1,5 +1,6 @@
 """From a run to its replicas and their steps."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -62,6 +63,9 @@ class Replica:
     pace: Pace
     decode_ns: Floats  # what the pace says that the step's decodes took
     prefills: Prefills
+
+    def start_ns(self, step: int) -> int:
+        return int(self.batches.end_ns[step] - self.duration_ns[step])
 
     def frame(self) -> pl.DataFrame:
         batches, pieces = self.batches, self.prefills.pieces
@@ -135,6 +139,14 @@ def find_steps(run: Run, requests: pl.DataFrame | None = None) -> Steps:
         source = "header" if requests["replica"].count() else "url"
         return Steps(requests.with_columns(_known_replica(requests)), streams, [], source, str(error))
     return Steps(requests.with_columns(replica=names), streams, replicas, source)
+
+
+def steps_frame(run: Run) -> pl.LazyFrame:
+    """What `load_run` offers as `steps`. Where the chunks do not show them, it is empty, and a warning says why."""
+    steps = find_steps(run)
+    if steps.hidden:
+        warnings.warn(f"tracekit cannot see steps in {run.path}: {steps.hidden}.", stacklevel=2)
+    return steps.frame().lazy()
 
 
 def with_replicas(run: Run, requests: pl.DataFrame) -> pl.DataFrame:
@@ -223,7 +235,7 @@ def _replica(name: str, ticks: Ticks, streams: Streams) -> Replica:
     is_awaited = covering(awaited_from, stays.first_step + 1, np.ones(len(opens)), len(end_ns)) > 0
     pace = fit_pace(batches, duration_ns, is_awaited)
     decode_ns = pace.step_ns(batches.decodes, batches.context_tokens) * (batches.decodes > 0)
-    prefills = place_prefills(batches, streams, duration_ns, decode_ns, float(pace.step_ns(1, 0)))
+    prefills = place_prefills(batches, streams, duration_ns, decode_ns, pace.least_ns)
     return Replica(name, batches, duration_ns, after_idle, pace, decode_ns, prefills)
 
 

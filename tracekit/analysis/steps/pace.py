@@ -20,6 +20,11 @@ class Pace:
     per_decode_ns: float
     per_context_token_ns: float
 
+    @property
+    def least_ns(self) -> float:
+        """A step for one request with no context."""
+        return self.fixed_ns + self.per_decode_ns
+
     def step_ns(self, decodes: Numbers | float, context_tokens: Numbers | float) -> Floats:
         return np.asarray(self.fixed_ns + self.per_decode_ns * decodes + self.per_context_token_ns * context_tokens)
 
@@ -41,8 +46,6 @@ def fit_pace(batches: Batches, duration_ns: Ints, is_awaited: Flags) -> Pace:
 
 def _fit(batches: Batches, duration_ns: Ints, chosen: Flags) -> Pace:
     """Least relative squares, over the medians of steps that are alike."""
-    from scipy.optimize import nnls  # slow to import
-
     steps = pl.DataFrame(
         {"decodes": batches.decodes[chosen], "context": batches.context_tokens[chosen], "ns": duration_ns[chosen]}
     )
@@ -55,6 +58,16 @@ def _fit(batches: Batches, duration_ns: Ints, chosen: Flags) -> Pace:
     for _ in range(5):
         # A cell of a few steps can be all pause, so one that is far off counts for little.
         weights = evidence / expected / np.sqrt(1 + ((ns / expected - 1) / 0.1) ** 2)
-        coefficients = nnls(terms * weights[:, None], ns * weights)[0]
+        coefficients = _nonnegative_fit(terms * weights[:, None], ns * weights)
         expected = np.maximum(terms @ coefficients, 1.0)
     return Pace(*map(float, coefficients))
+
+
+def _nonnegative_fit(terms: Floats, values: Floats) -> Floats:
+    """Every choice of terms is tried, the fewest first. scipy's solver takes longer to import than a report to make."""
+    fits = []
+    for chosen in ([0], [0, 2], [0, 1], [0, 1, 2]):
+        fits.append(coefficients := np.zeros(terms.shape[1]))
+        coefficients[chosen] = np.linalg.lstsq(terms[:, chosen], values)[0]
+    possible = (fit for fit in fits if (fit >= 0).all())
+    return min(possible, key=lambda fit: round(float(np.sum((terms @ fit - values) ** 2)), 9))

@@ -95,7 +95,7 @@ def _neighbours(ticks: Ticks) -> tuple[Ints, Ints]:
     stream_of_request = np.zeros(ticks.request[-1] + 1, np.int64)
     stream_of_request[ticks.request[ticks.firsts]] = np.arange(streams)
     own, found = np.arange(streams)[:, None], stream_of_request[ticks.request[near]].reshape(streams, -1)
-    one, other = np.divmod(np.unique(np.minimum(own, found) * streams + np.maximum(own, found)), streams)
+    one, other = np.divmod(np.unique(_pair_keys(own, found, streams)), streams)
     from_ns, to_ns = ticks.at_ns[ticks.firsts], ticks.at_ns[ticks.lasts]
     overlap = (one != other) & (from_ns[one] < to_ns[other]) & (from_ns[other] < to_ns[one])
     one, other = one[overlap], other[overlap]
@@ -123,25 +123,35 @@ def _evidence(ticks: Ticks, keys: Ints, usual_gap_ns: Floats, later: Ints, earli
 
 def _grouped(links: _Links, streams: int) -> Ints:
     """Join each group to the one that it has most evidence for, summed over all their links, until none is left."""
-    from scipy import sparse  # slow to import
-
-    one_way = sparse.coo_array((links.evidence, (links.one, links.other)), shape=(streams, streams))
-    between = (one_way + one_way.T).tocoo()
     group: Ints = np.arange(streams)
     for level in _EVIDENCE_LEVELS:
-        while (strong := between.data >= level).any():
-            size = between.shape[0]
-            row, column, evidence = between.row[strong], between.col[strong], between.data[strong]
-            best = np.zeros(size)
-            np.maximum.at(best, row, evidence)
-            chosen = evidence == best[row]
-            choices = sparse.coo_array((evidence[chosen], (row[chosen], column[chosen])), shape=(size, size))
-            size, joined = sparse.csgraph.connected_components(choices, directed=False)
-            group, row, column = joined[group], joined[between.row], joined[between.col]
-            apart = row != column
-            summed = sparse.csr_array((between.data[apart], (row[apart], column[apart])), shape=(size, size))
-            between = summed.tocoo()
-    return group
+        while (links.evidence >= level).any():
+            joined = _join_best(links, level, streams)
+            group = joined[group]
+            one, other = joined[links.one], joined[links.other]
+            apart = one != other
+            pairs, pair = np.unique(_pair_keys(one[apart], other[apart], streams), return_inverse=True)
+            links = _Links(pairs // streams, pairs % streams, totals(pair, links.evidence[apart], len(pairs)))
+    return np.unique(group, return_inverse=True)[1]
+
+
+def _pair_keys(one: Ints, other: Ints, streams: int) -> Ints:
+    return np.asarray(np.minimum(one, other) * streams + np.maximum(one, other))
+
+
+def _join_best(links: _Links, level: float, groups: int) -> Ints:
+    """A round of Boruvka's algorithm: each group's leader, once every group has followed its strongest link."""
+    strong = np.flatnonzero(links.evidence >= level)
+    strong = strong[np.argsort(links.evidence[strong])]
+    best = np.full(groups, -1)
+    for end in (links.one, links.other):
+        np.maximum.at(best, end[strong], np.arange(len(strong)))
+    own, link = np.arange(groups), strong[best]
+    leader = np.where(best < 0, own, links.one[link] + links.other[link] - own)
+    leader = np.where(leader[leader] == own, np.minimum(leader, own), leader)  # of two that chose each other
+    while (leader[leader] != leader).any():
+        leader = leader[leader]
+    return leader
 
 
 def _describe(ticks: Ticks, group: Ints, usual_gap_ns: Floats) -> _Groups:
