@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tracekit.common.errors import TracekitError as TracekitError
     from tracekit.jobs.anonymize import anonymize as anonymize
     from tracekit.jobs.compare import compare as compare
+    from tracekit.jobs.explain import explain as explain
     from tracekit.jobs.export import export as export
     from tracekit.jobs.import_trace import import_trace as import_trace
     from tracekit.jobs.inspect import inspect as inspect
@@ -32,6 +33,7 @@ _HOMES = {
     "anonymize": "jobs.anonymize",
     "compare": "jobs.compare",
     "dry_run": "jobs.replay",
+    "explain": "jobs.explain",
     "export": "jobs.export",
     "import_trace": "jobs.import_trace",
     "inspect": "jobs.inspect",

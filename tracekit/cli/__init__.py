@@ -12,7 +12,7 @@ from tracekit.cli.help import Command, CommandGroup
 _COMMANDS = {
     "Make a trace": ["record", "import_", "transform", "anonymize", "inspect", "export"],
     "Put load on a server": ["replay", "sweep", "serve"],
-    "Read the results": ["report", "compare"],
+    "Read the results": ["report", "explain", "compare"],
 }
 
 app = typer.Typer(

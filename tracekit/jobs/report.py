@@ -1,7 +1,9 @@
 """`report`: what a run's numbers mean. `load_run`: the same run, for questions of your own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,7 +23,7 @@ from tracekit.analysis.report.summary import summarize
 from tracekit.analysis.report.view import report_view
 from tracekit.analysis.runs import read_run, with_stream_columns
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.steps.find import with_replicas
+from tracekit.analysis.steps.find import steps_frame, with_replicas
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import SECOND, Time, format_time, parse_time
@@ -34,6 +36,11 @@ class LoadedRun(Run):
     """`requests`, `chunks` and `server` are lazy frames, and `metrics` has the expressions that reports use."""
 
     metrics: ClassVar = metrics
+
+    @cached_property
+    def steps(self) -> pl.LazyFrame:
+        """The engine's steps, which are worked out from the chunks at first use."""
+        return steps_frame(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,25 +84,28 @@ def report(
     slos = parse_slos(slo)
     check_grouping(by)
     Hardware(gpus, gpu_cost)
-    time_slice = _time_slice(start, end)
+    time_slice = parse_slice(start, end)
     if with_text and html is None:
         raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")
     run = with_stream_columns(run) if isinstance(run, Run) else _open(run)
-    with claim_page(html, force=force, inputs=[run.path]) as page:
-        try:
-            requests = _narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), time_slice)
-            if by == "replica":
-                requests = with_replicas(run, requests)
-            gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
-            figures = summarize(
-                run, requests, gaps, slos=slos, by=by, gpus=gpus, gpu_cost=gpu_cost, time_slice=time_slice
-            )
-            if page:
-                write_report_page(page, run, requests, gaps, figures, with_text=with_text)
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).partition("\n")[0][:200]
-            raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
+    with claim_page(html, force=force, inputs=[run.path]) as page, damage_named(run):
+        requests = narrowed(run.requests.drop(_NOT_ANALYSED, strict=False).collect(), time_slice)
+        if by == "replica":
+            requests = with_replicas(run, requests)
+        gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
+        figures = summarize(run, requests, gaps, slos=slos, by=by, gpus=gpus, gpu_cost=gpu_cost, time_slice=time_slice)
+        if page:
+            write_report_page(page, run, requests, gaps, figures, with_text=with_text)
     return Report(figures, report_view(run.info, figures, intervals=intervals), run.path)
+
+
+@contextmanager
+def damage_named(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise InputError(f"{run.path} has a part that is damaged or not tracekit's: {reason}") from error
 
 
 def _open(path: StrPath) -> Run:
@@ -107,7 +117,7 @@ def _open(path: StrPath) -> Run:
     return read_run(folder)
 
 
-def _time_slice(start: Time | None, end: Time | None) -> TimeSlice | None:
+def parse_slice(start: Time | None, end: Time | None) -> TimeSlice | None:
     if start is None and end is None:
         return None
     return {
@@ -116,7 +126,7 @@ def _time_slice(start: Time | None, end: Time | None) -> TimeSlice | None:
     }
 
 
-def _narrowed(requests: pl.DataFrame, time_slice: TimeSlice | None) -> pl.DataFrame:
+def narrowed(requests: pl.DataFrame, time_slice: TimeSlice | None) -> pl.DataFrame:
     """Requests outside the slice stay, unmeasured, since the backlog that they left is real."""
     if time_slice is None:
         return requests
@@ -125,8 +135,8 @@ def _narrowed(requests: pl.DataFrame, time_slice: TimeSlice | None) -> pl.DataFr
         inside &= metrics.at_ns() >= round(time_slice["from_s"] * SECOND)
     if time_slice["to_s"] is not None:
         inside &= metrics.at_ns() < round(time_slice["to_s"] * SECOND)
-    narrowed = requests.with_columns(measured=inside)
-    if not narrowed["measured"].any():
+    sliced = requests.with_columns(measured=inside)
+    if not sliced["measured"].any():
         last = format_time(requests.select(metrics.at_ns().max()).item() or 0)
         raise InputError(f"No measured request was due between --from and --to. The run's last was due at {last}.")
-    return narrowed
+    return sliced

@@ -2,6 +2,7 @@
 
 from typing import Any, TypedDict
 
+from tracekit.analysis.explain.figures import WhySlow
 from tracekit.analysis.intervals import Distribution
 from tracekit.analysis.pace import Speedup
 from tracekit.analysis.slo import SloFigures
@@ -150,6 +151,7 @@ class ReportFigures(Latencies, Shares):
     server: ServerFigures | None
     load: dict[str, Any]  # the fields of verdict.load.LoadVerdict
     client: dict[str, Any]  # the fields of verdict.client.ClientVerdict
+    why_slow: WhySlow
     steady_state: SteadyState | None
     slos: list[SloFigures]
     goodput: Goodput | None

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from tracekit.analysis import metrics, pace
+from tracekit.analysis.explain.causes import why_slow
 from tracekit.analysis.groups import split
 from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, sample_of
 from tracekit.analysis.metric_table import COSTS, JUDGED, LATENCIES, SHARES, Hardware, Latency
@@ -97,6 +98,7 @@ def summarize(
         "server": _server(run.server, measured) if seconds else None,
         "load": asdict(load),
         "client": asdict(client),
+        "why_slow": why_slow(run, requests),
         "steady_state": _steady_state(ok, load.steady, gpus) if load.steady else None,
         "slos": [result.to_json() for result in slo_results],
         "goodput": _goodput(measured, slos, seconds),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tracekit.analysis.explain.view import why_slow_line
 from tracekit.analysis.metric_table import COSTS
 from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, stretch
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
@@ -22,6 +23,7 @@ def report_view(info: RunInfo, figures: ReportFigures, *, quote_errors: bool = T
         _load_verdict(figures),
         _client_verdict(figures),
         _workload_verdict(figures),
+        *why_slow_line(figures["why_slow"]),
         *map(_slo, figures["slos"]),
         *(Line("note", note["text"], "warn") for note in figures["notes"]),
         *_requests(figures, quote_errors),
