@@ -125,7 +125,7 @@ def _trace(name, setup, rng, path):
 
 def _questions_on_one_document(rng, setup, path):
     step_s, token_s = _CARDS[setup.card]
-    document = int(min(rng.uniform(0.2, 0.4) / token_s, setup.kv_tokens / 4))
+    document = int(min(rng.uniform(0.2, 0.4) / token_s, setup.kv_tokens / 8))  # or the KV cache would be planted too
     workload = path.with_suffix(".toml")
     workload.write_text(
         f"rate = 1\n[[groups]]\nname = 'questions'\nturns = 1\nmessage_tokens = '30..120'\n"

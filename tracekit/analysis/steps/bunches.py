@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.analysis.steps.arrays import Flags, Ints, covering, expand, group_ends, ratio, totals
-from tracekit.analysis.steps.ticks import Ticks
+from tracekit.analysis.steps.ticks import Ticks, time_order
 
 _SILENCE_SHARE = 0.7  # of a short step. A bunch can take a while to write, but has no hole so long in it
 _LEAST_MISSED_STEPS = 2  # jitter can put a tick into the next step, but hardly further
@@ -80,10 +80,8 @@ def find_batches(ticks: Ticks, streams: Streams) -> Batches:
 def _bunches(ticks: Ticks) -> tuple[Ints, Ints]:
     """Each tick's step, and each step's end. A step is over after a silence, or when a request comes again."""
     count = len(ticks)
-    by_time = np.argsort(ticks.at_ns).astype(np.int32)
+    by_time, place = time_order(ticks)
     at_ns = ticks.at_ns[by_time]
-    place = np.empty(count, np.int32)
-    place[by_time] = np.arange(count, dtype=np.int32)
     comes_again = np.append(place[1:], np.int32(count))
     comes_again[ticks.lasts] = count
     first_repeat = np.minimum.accumulate(comes_again[by_time][::-1])[::-1]  # among the ticks from each place on

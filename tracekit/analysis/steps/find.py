@@ -12,8 +12,8 @@ from tracekit.analysis.steps.arrays import Flags, Floats, Ints, covering, opens_
 from tracekit.analysis.steps.bunches import Batches, Streams, find_batches
 from tracekit.analysis.steps.pace import Pace, fit_pace
 from tracekit.analysis.steps.prefills import Prefills, place_prefills
-from tracekit.analysis.steps.replicas import tell_replicas
-from tracekit.analysis.steps.ticks import HiddenStepsError, Ticks, read_ticks
+from tracekit.analysis.steps.replicas import Routing, tell_replicas
+from tracekit.analysis.steps.ticks import NOT_TOGETHER, HiddenStepsError, Ticks, read_ticks
 from tracekit.run.read import Run
 
 STEPS = pl.Schema(
@@ -44,6 +44,7 @@ STAYS = pl.Schema(
 ReplicaSource = Literal["header", "url", "ticks"]
 
 _LEAST_IN_STEP_SHARE = 0.8  # of ticks. With fewer, the bunches are made by chance and not by an engine
+_CACHED_TURN_SHARE = 0.9  # of the prompt before it. Less may be a system prompt that every replica has
 _REQUEST_COLUMNS = (
     *("id", "session", "model", "url", "replica", "measured", "status", "error_kind"),
     *("planned_ns", "due_ns", "sent_ns", "first_token_ns", "last_token_ns", "end_ns", "longest_stall_ns"),
@@ -169,9 +170,9 @@ def _replica_names(requests: pl.DataFrame, ticks: Ticks) -> tuple[pl.Series, Rep
         return requests["replica"], "header"
     urls = requests["url"].fill_null("")
     number = np.full(requests.height, -1)
-    divided = []
+    divided, routing = [], _routing(requests)
     for url, own in _split(ticks, urls):
-        number[own.request[own.firsts]] = found = tell_replicas(own)
+        number[own.request[own.firsts]] = found = tell_replicas(own, routing)
         if found.any():
             divided.append(url)
     digits = pl.when(pl.col("number") >= 0).then(pl.col("number").cast(pl.String))
@@ -181,6 +182,18 @@ def _replica_names(requests: pl.DataFrame, ticks: Ticks) -> tuple[pl.Series, Rep
         name = digits if divided else pl.repeat("0", pl.len())
     names = pl.DataFrame({"url": urls, "number": number}).select(replica=name).to_series()
     return names, "ticks" if divided or urls.n_unique() == 1 else "url"
+
+
+def _routing(requests: pl.DataFrame) -> Routing:
+    def of_turn_before(column: str) -> pl.Expr:
+        return pl.col(column).shift().over("session", order_by="sent_ns")
+
+    has_its_prompt = pl.col("cached_tokens") >= _CACHED_TURN_SHARE * of_turn_before("input_tokens")
+    hints = requests.with_row_index("row").select(
+        turn=pl.col("sent_ns").rank("ordinal").over("url").cast(pl.Int64) - 1,
+        cached_from=pl.when(has_its_prompt).then(of_turn_before("row").cast(pl.Int64)).otherwise(-1),
+    )
+    return Routing(hints["turn"].to_numpy(), hints["cached_from"].to_numpy())
 
 
 def _split(ticks: Ticks, names: pl.Series) -> Iterator[tuple[str, Ticks]]:
@@ -244,4 +257,4 @@ def _require_lockstep(replicas: list[Replica]) -> None:
     if not replicas:
         raise HiddenStepsError("no streamed reply had the header that --replica-header names")
     if np.average([replica.batches.in_step_share for replica in replicas], weights=sizes) < _LEAST_IN_STEP_SHARE:
-        raise HiddenStepsError("the streams do not tick together, as with a hosted API or a network with much jitter")
+        raise HiddenStepsError(NOT_TOGETHER)

@@ -20,6 +20,8 @@ _FIXED_INTERVAL_SHARE = 0.85  # speculation accepts a varying number of tokens, 
 _SPECULATIVE_SHARE = 0.25  # of ticks with several tokens; a front end that falls behind now and then merges fewer
 _SAMPLED_GAPS = 200_000
 
+NOT_TOGETHER = "the streams do not tick together, as with a hosted API or a network with much jitter"
+
 
 class HiddenStepsError(Exception):
     """The chunks do not show the engine's steps. The message says why."""
@@ -38,6 +40,10 @@ class Ticks:
 
     def take(self, which: Flags | Ints) -> "Ticks":
         return Ticks(self.request[which], self.at_ns[which], self.tokens[which])
+
+    @cached_property
+    def bounds_ns(self) -> tuple[int, int]:
+        return int(self.at_ns.min()), int(self.at_ns.max())
 
     @cached_property
     def is_first(self) -> Flags:
@@ -94,9 +100,17 @@ def _output_chunks(chunks: pl.LazyFrame, ids: pl.Series) -> Ticks:
 
 def stream_keys(ticks: Ticks, request: Ints, at_ns: Ints) -> Ints:
     """One number that sorts by request and then by time. It counts microseconds, so that it cannot overflow."""
-    zero_ns = ticks.at_ns.min()
-    span_us = (ticks.at_ns.max() - zero_ns) // US + 1
+    zero_ns, last_ns = ticks.bounds_ns
+    span_us = (last_ns - zero_ns) // US + 1
     return np.asarray(request.astype(np.int64) * span_us + (at_ns - zero_ns) // US)
+
+
+def time_order(ticks: Ticks) -> tuple[Ints, Ints]:
+    """The ticks in order of time, and each tick's place in that order."""
+    by_time = np.argsort(ticks.at_ns).astype(np.int32)
+    place = np.empty(len(ticks), np.int32)
+    place[by_time] = np.arange(len(ticks), dtype=np.int32)
+    return by_time, place
 
 
 def _same_step_ns(chunks: Ticks) -> float:
