@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from testbed import queues
+from testbed import harms, loads, queues
 from tracekit.analysis import metrics
 from tracekit.analysis.intervals import sample_of
 from tracekit.analysis.verdict.load import judge_load
@@ -45,12 +45,28 @@ def ramp_onset(server, seed):
     return judge_load(server(rng, np.sqrt(queues.poisson(rng, 1) * 20))).began_s
 
 
+def verdicts(kind, load, seeds):
+    found = Counter(judge_load(kind(np.random.default_rng(seed), load)()).verdict for seed in range(seeds))
+    return ", ".join(f"{verdict} {count / seeds:.1%}" for verdict, count in found.most_common())
+
+
+def flattered(kind, seed):
+    """Near capacity, where a verdict is easiest to tip: for each harm, whether it made a run steady."""
+    rng = np.random.default_rng(seed)
+    rows = kind(rng, rng.uniform(0.95, 1.15))()
+    if judge_load(rows).verdict == "steady":
+        return []
+    return [judge_load(harm(rows, harms.victims(rng, rows))).verdict == "steady" for harm in harms.LOSSES.values()]
+
+
 def main(seeds):
+    for name, kind in loads.UNSEEN.items():
+        print(f"{name}: at 0.8 {verdicts(kind, 0.8, seeds)}; at 1.2 {verdicts(kind, 1.2, seeds)}", flush=True)
+    tipped = [each for kind in loads.UNSEEN.values() for seed in range(seeds // 10) for each in flattered(kind, seed)]
+    print(f"Harmed runs that became steady: {sum(tipped)} of {len(tipped)}", flush=True)
     for name, server in SERVERS.items():
         print(name)
-        for load in (1.2, 0.7):
-            runs = [run(server, seed, load) for seed in range(seeds)]
-            print(f"  {load} of capacity:", dict(Counter(judge_load(rows).verdict for rows in runs)))
+        runs = [run(server, seed, 0.7) for seed in range(seeds)]
         print("  95% intervals of E2E cover:", ", ".join(coverage(server, runs)))
         onsets = pl.Series([ramp_onset(server, seed) for seed in range(seeds)], dtype=pl.Float64)
         low, middle, high = (onsets.quantile(share) for share in (0.05, 0.5, 0.95))

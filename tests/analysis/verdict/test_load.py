@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from testbed import harms, loads
 from testbed.queues import batching, closed_loop, poisson, requests, slots
 from tracekit.analysis.verdict.load import judge_load
 
@@ -25,7 +26,7 @@ def test_the_verdict_follows_the_load(server, rate, verdict):
     for rng in map(np.random.default_rng, range(5)):
         load = judge_load(SERVERS[server](rng, poisson(rng, rate)))
         assert load.verdict == verdict
-        assert load.sustained_per_s == (pytest.approx(10, rel=0.1) if rate > 10 else None)
+        assert load.sustained_per_s == (pytest.approx(9, abs=1.6) if rate > 10 else None)
 
 
 @pytest.mark.parametrize("server", SERVERS)
@@ -46,8 +47,9 @@ def test_a_burst_that_drains_is_an_episode():
     # 100 at once beside 5 a second: the backlog falls by 5 a second.
     load = judge_load(slots(np.sort(np.r_[np.arange(500) / 5, np.full(100, 30.0)]), 0.1))
     (episode,) = load.episodes
-    assert (load.verdict, load.steady, episode.drained, episode.from_s) == ("steady", None, True, 30)
-    assert (episode.peak_backlog, episode.to_s, episode.sustained_per_s) == pytest.approx((100, 50, 10), rel=0.03)
+    assert (load.verdict, load.steady, episode.drained) == ("steady", None, True)
+    assert (episode.from_s, episode.peak_backlog, episode.to_s) == pytest.approx((30, 100, 48.5), rel=0.03)
+    assert "kept up" not in load.words
 
 
 def test_the_azure_code_trace_on_an_ample_server_is_steady_and_keeps_its_peak(shared):
@@ -105,12 +107,14 @@ def test_a_backlog_from_before_the_measured_part_counts():
     ("failure", "verdict"),
     [
         ({"http_status": 429}, "overloaded"),
-        ({"error_kind": "timeout"}, "overloaded"),
-        ({"http_status": 400}, "steady"),
-        ({"error_kind": "client_timeout"}, "steady"),
+        ({"http_status": 503}, "overloaded"),
+        ({"error_kind": "timeout"}, "failing"),
+        ({"http_status": 502}, "failing"),
+        ({"http_status": 400}, "failing"),
+        ({"error_kind": "client_timeout"}, "too_short"),
     ],
 )
-def test_a_server_that_sheds_load_is_overloaded(failure, verdict):
+def test_an_idle_server_that_fails_is_overloaded_only_if_it_says_so(failure, verdict):
     failed = pl.col("id") % 4 == 0
     columns = {name: pl.when(failed).then(pl.lit(value)) for name, value in failure.items()}
     status = pl.when(failed).then(pl.lit("failed")).otherwise(pl.lit("ok"))
@@ -146,3 +150,156 @@ def test_sessions_that_one_pause_held_back_are_no_lasting_backlog():
     due, wait = planned + 3 * (turn > 9), 0.1 + 3 * (turn == 9)
     columns = {"session": (np.arange(600) % 20).astype(str), "turn": turn, "planned_ns": (planned * 1e9).astype(int)}
     assert judge_load(requests(due, due + wait, due + wait + 0.2, **columns)).verdict == "steady"
+
+
+def judged(kind, load, seed=0, **columns):
+    return judge_load(loads.TUNED[kind](np.random.default_rng(seed), load)().with_columns(**columns))
+
+
+@pytest.mark.parametrize("kind", loads.TUNED)
+def test_every_kind_of_server_is_steady_below_its_capacity_and_overloaded_above(kind):
+    assert [judged(kind, load).verdict for load in (0.8, 1.2)] == ["steady", "overloaded"]
+
+
+def test_one_slow_replica_is_found_unnamed_and_named_where_it_has_a_name():
+    unnamed = judged("4 replicas, one slower", 1.2)
+    assert (unnamed.where, "Only 25% of the requests were held up" in unnamed.words) == (None, True)
+    named = judged("4 replicas, one slower", 1.2, replica=((pl.col("id") + 1) % 4).cast(pl.String))
+    assert (named.where, named.offered_per_s) == ("replica 0", pytest.approx(unnamed.offered_per_s / 4, rel=0.1))
+    assert judged("two models", 1.2).where == "model large"
+
+
+def test_no_part_is_blamed_for_an_overload_that_all_share():
+    group = pl.when(pl.col("id") % 100 == 0).then(pl.lit("rare")).otherwise(pl.lit("usual"))
+    assert judged("engine", 1.2, group=group).where is None
+
+
+def test_a_slow_model_that_comes_late_is_no_backlog():
+    due = np.arange(1000) / 5
+    took = np.where(due < 150, 1, 12)
+    load = judge_load(requests(due, due + took / 10, due + took, model=np.where(took > 1, "big", "small")))
+    assert load.words == "The server kept up: no backlog grew."
+
+
+def test_the_rates_are_those_of_the_stretch_beside_them(rng):
+    rows = slots(np.sqrt(np.arange(2000) * 20), 0.1)
+    load = judge_load(rows)
+    counts = (rows[name].is_between(load.began_s * 1e9, load.until_s * 1e9).sum() for name in ("due_ns", "end_ns"))
+    rates = [count / (load.until_s - load.began_s) for count in counts]
+    assert [load.offered_per_s, load.sustained_per_s] == pytest.approx(rates, rel=0.002)
+    assert f"From {load.began_s:.1f} s to {load.until_s:.1f} s it was offered {rates[0]:.1f} requests/s" in load.words
+
+
+def bursts_at(*times, size=100, seconds=400):
+    """On a server that finishes 10 a second, beside 5 a second."""
+    return slots(np.sort(np.r_[np.arange(seconds * 5) / 5, np.repeat(times, size)]), 0.1)
+
+
+def test_a_trace_that_happens_to_end_in_a_burst_is_steady_and_says_so():
+    load = judge_load(bursts_at(395.0, size=200))
+    assert (load.verdict, load.episodes[-1].drained) == ("steady", False)
+    assert "still behind when the trace ended" in load.words
+
+
+def test_a_last_backlog_counts_only_if_it_is_twice_what_the_server_worked_off():
+    climb = np.r_[np.arange(1500) / 5, 300 + np.arange(1250) / 12.5]  # ends 25 s behind
+    assert judge_load(slots(climb, 0.1)).verdict == "overloaded"
+    assert judge_load(slots(np.sort(np.r_[climb, np.full(200, 50.0)]), 0.1)).verdict == "steady"
+
+
+def test_a_delay_of_minutes_counts_at_the_end_of_a_run_of_any_length():
+    due = np.arange(2000) * 10.0
+    assert judge_load(slots(due, np.where(due < 19_500, 1, 16))).verdict == "overloaded"
+
+
+def test_a_slight_delay_at_the_end_of_a_calm_run_is_no_overload():
+    assert judge_load(slots(np.arange(4000) / 10.1, 0.1)).verdict == "steady"
+    assert judge_load(slots(np.arange(4000) / 10.3, 0.1)).verdict == "overloaded"
+
+
+def test_a_batch_that_grows_to_suit_a_higher_load_and_stays_is_steady():
+    due = np.arange(2000) / 10
+    assert judge_load(requests(due, due + 0.1, due + np.where(due < 100, 1, 10))).verdict == "steady"
+
+
+def test_a_backlog_that_held_most_requests_is_overload_even_if_a_quiet_end_drained_it():
+    load = judge_load(slots(np.r_[np.arange(1500) / 15, 100 + np.arange(200)], 0.1))
+    assert (load.verdict, load.episodes[0].drained) == ("overloaded", True)
+
+
+def test_a_long_delay_that_stands_at_the_end_is_not_steady():
+    load = judge_load(slots(np.sort(np.r_[np.arange(1000) / 5, np.repeat([20.0, 190.0], 300)]), 0.1))
+    assert (load.verdict, load.backlog) == ("too_short", "unknown")
+
+
+def test_a_slice_agrees_with_the_whole():
+    def sliced(rows, start, end):
+        return judge_load(rows.with_columns(measured=pl.col("due_ns").is_between(start * 1e9, end * 1e9)))
+
+    burst, ramp = bursts_at(60.0), slots(np.sqrt(np.arange(2000) * 20), 0.1)
+    assert (sliced(burst, 61, 65).verdict, sliced(burst, 61, 65).episodes) == ("steady", judge_load(burst).episodes)
+    assert [sliced(ramp, *times).verdict for times in ((10, 80), (150, 152))] == ["steady", "overloaded"]
+
+
+@pytest.mark.parametrize("kind", ["connect", "http_503", "http_502"])
+@pytest.mark.parametrize(("seconds", "verdict"), [(40, "failing"), (2000, "steady")])
+def test_an_outage_is_told_with_its_times(kind, seconds, verdict):
+    due = np.arange(seconds * 5) / 5
+    load = judge_load(harms.fail(slots(due, 0.1), (due >= 11) & (due <= 19), kind))
+    assert (load.verdict, "kept up" in load.words) == (verdict, False)
+    assert f"from 11.0 s to 19.0 s, most often with {kind}. Not one succeeded" in load.words
+
+
+@pytest.mark.parametrize("kind", ["http_502", "http_504", "timeout"])
+def test_failures_behind_a_full_queue_are_shed_load_whatever_their_code(kind):
+    due = np.arange(1000) / 20
+    wait = np.minimum(due, 0.5)
+    rows = requests(due, due + wait + 0.02, due + wait + 0.1)
+    load = judge_load(harms.fail(rows, (due > 1) & (np.arange(1000) % 2 == 0), kind))
+    assert (load.verdict, load.offered_per_s, load.sustained_per_s) == (
+        "overloaded",
+        pytest.approx(20, rel=0.02),
+        pytest.approx(10, rel=0.02),
+    )
+
+
+def test_over_one_in_a_hundred_is_failing_and_so_is_a_small_part_that_is_down():
+    place = np.arange(1000)
+    rows = slots(place / 5, 0.1, model=np.where(place % 125 == 0, "rare", "usual"))
+    assert judge_load(harms.fail(rows, place % 100 == 1)).verdict == "steady"
+    assert judge_load(harms.fail(rows, place % 90 == 1)).verdict == "failing"
+    down = judge_load(harms.fail(rows, place % 125 == 0))
+    assert (down.verdict, down.where) == ("failing", "model rare")
+    assert judge_load(harms.fail(rows, place >= 0, "http_429")).verdict == "failing"
+
+
+def test_a_stall_is_never_kept_up_with():
+    due = np.arange(200.0)
+    wait = np.where(due == 84, 5.1, 0.1)
+    assert "1 request came back over a second late" in judge_load(requests(due, due + wait, due + wait + 20)).words
+    stall = np.where(abs(due - 75) < 9, 3 * 10**9, 10**8)
+    paused = judge_load(requests(due, due + 0.1, due + 20, longest_stall_ns=stall, output_tokens=500))
+    assert paused.words.startswith("No lasting backlog built up. 17 streams stalled midway, the worst for 3 s")
+
+
+@pytest.mark.parametrize(
+    ("due", "verdict", "said"),
+    [
+        ([0.0], "too_short", "Too short to judge: 1 request. Replay at least 50 requests"),
+        (np.arange(200) * 1e-9, "saturated", "The server set the pace"),
+        (np.arange(11) * 1e-9, "too_short", "Too short to judge: 11 requests. Replay at least 50 requests"),
+    ],
+)
+def test_extreme_runs_get_plain_words(due, verdict, said):
+    load = judge_load(slots(np.asarray(due), 0.2, 20))
+    assert (load.verdict, load.words[: len(said)]) == (verdict, said)
+
+
+@pytest.mark.parametrize("seed", range(0, 12, 2))
+def test_failures_and_lost_measurements_never_make_a_run_steady(seed):
+    rng = np.random.default_rng(seed)
+    rows = list(loads.TUNED.values())[seed](rng, rng.uniform(1.1, 1.3))()
+    assert judge_load(rows).verdict != "steady"
+    for harm in harms.LOSSES.values():
+        load = judge_load(harm(rows, harms.victims(rng, rows)))
+        assert load.verdict in ("overloaded", "failing") or load.backlog == "unknown"

@@ -1,4 +1,9 @@
-"""The load verdict: did the server keep up with what it was offered?"""
+"""The load verdict: did the server keep up with what it was offered?
+
+A run is `failing` if over 1% of its requests failed, unless the server was shedding load, which is `overloaded`. It is
+also `overloaded` if its backlog was still climbing when the load ended, or held up most requests. It is `steady` only
+if neither could be so even were the requests that nobody timed as slow as their worst neighbours.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -7,26 +12,41 @@ from typing import Literal
 import polars as pl
 
 from tracekit.analysis import metrics
-from tracekit.analysis.intervals import block
 from tracekit.analysis.phases import Full, Span, full_period, steady_span
-from tracekit.analysis.render.view import moment, number
-from tracekit.analysis.verdict.backlog import Episode, find_episodes
-from tracekit.common.units import SECOND, format_time
+from tracekit.analysis.render.view import counted, percent
+from tracekit.analysis.verdict import words
+from tracekit.analysis.verdict.backlog import Arrivals, final_delay
+from tracekit.analysis.verdict.episodes import Episode, find_episodes, may_hide_overload, rates_between, share_held
+from tracekit.analysis.verdict.failures import Failures, find_failures
+from tracekit.analysis.verdict.overdue import timeline
 
+LoadWord = Literal["steady", "overloaded", "failing", "too_short", "saturated"]
+Trend = Literal["bounded", "growing", "unknown"]
+
+# A load 20% over capacity needs this many requests to build the least backlog that counts.
 LEAST_REQUESTS = 50
-_LEAST_LATENCIES = 5  # the run's length, in typical requests
-_REFUSALS = (429, 503, 529)
-_SHED_SHARE, _LEAST_SHED = 0.05, 10
-_WINDOWS = 10
+# A run must last this many typical requests, or it ends before the server is full.
+_LEAST_LATENCIES = 5
+# Requests that all came within this share of a typical one came at once.
+_AT_ONCE = 0.1
+# Past this share, the neighbours of a request that was not timed are too few to stand in for it.
+_MOST_UNTIMED = 0.1
+# A final delay of this share of the run is what a load 10% over capacity leaves, so it is never steady.
+_DOUBTFUL_SHARE_OF_RUN = 0.1
+# Chance grows with the root of a run's length and a real backlog with the length, so this doubles their ratio.
+_LONGER = 4
 
 
 @dataclass(frozen=True)
 class LoadVerdict:
-    verdict: Literal["steady", "overloaded", "too_short", "saturated"]
+    verdict: LoadWord
     words: str
-    began_s: float | None = None  # overloaded: when
-    offered_per_s: float | None = None  # overloaded: requests from then on
-    sustained_per_s: float | None = None  # overloaded: what the server finished meanwhile
+    backlog: Trend = "bounded"  # what the backlog did, whatever failed
+    where: str | None = None  # overloaded, failing: the replica, server, model or group, if it was not all of them
+    began_s: float | None = None  # overloaded, failing: when
+    until_s: float | None = None
+    offered_per_s: float | None = None  # overloaded: the requests that came due between those times
+    sustained_per_s: float | None = None  # overloaded: those that the server finished between them
     more_requests: int | None = None  # too_short: how many more would do
     more_s: float | None = None
     steady: Span | None = None  # steady with stationary arrivals: the run without its warm-up and drain
@@ -35,106 +55,139 @@ class LoadVerdict:
 
 
 def judge_load(requests: pl.DataFrame, *, scheduled: bool = True) -> LoadVerdict:
-    """Judge the measured rows of a run's requests. Pass the others too: their load was real.
+    """Judge the measured rows of a run's requests. Backlogs are found in all rows, so a slice agrees with the whole.
 
     `scheduled` is false under --concurrency and --speed max.
     """
-    offered = (pl.col("status") != "skipped") | metrics.is_cut_off()
-    rows = requests.filter(pl.col("due_ns").is_not_null(), offered, ~metrics.is_client_fault())
-    measured = rows.filter("measured")
-    if not measured.select(metrics.is_ok().any()).item():
-        what = "No request succeeded" if requests["measured"].any() else "No request was measured"
-        return LoadVerdict("too_short", f"{what}, so there is no load to judge.")
-    all_at_once = measured.height >= LEAST_REQUESTS and measured["planned_ns"].n_unique() == 1
-    if not scheduled or all_at_once:
-        return _saturated(measured)
-    episodes = find_episodes(rows)
-    # Any queue has its brief pile-ups.
-    listed = [one for one in episodes if one.clear and (one.peak_backlog >= 20 or one.share_of_run >= 0.1)]
-    load = _overloaded(listed) or _shedding(measured) or _too_short(measured, episodes) or _steady(measured, listed)
-    return replace(load, episodes=listed)
-
-
-def _time(seconds: float) -> str:
-    return format_time(seconds * SECOND)
-
-
-def _overloaded(episodes: list[Episode]) -> LoadVerdict | None:
-    lasting = [episode for episode in episodes if not episode.drained and episode.share_of_run >= 0.1]
-    if not lasting and sum(episode.growing_share for episode in episodes) <= 0.5:
-        return None
-    worst = max(lasting or episodes, key=lambda episode: episode.peak_backlog)
-    offered = f"{number(worst.offered_per_s)} requests/s were offered" if worst.offered_per_s else "they came at once"
-    words = (
-        f"From {moment(worst.from_s)} the backlog grew, to {worst.peak_backlog:,} requests: {offered} and the server "
-        f"sustained {number(worst.sustained_per_s)}/s. These latencies measure the run's length, not the server."
-    )
-    return LoadVerdict("overloaded", words, worst.from_s, worst.offered_per_s, worst.sustained_per_s)
-
-
-def _shedding(measured: pl.DataFrame) -> LoadVerdict | None:
-    """A server that turns work away, or lets it time out, is overloaded though no backlog builds."""
-    shed = pl.col("http_status").is_in(_REFUSALS) | pl.col("error_kind").str.contains("timeout")
-    if measured.select(shed.sum()).item() < _LEAST_SHED:
-        return None
-    windows = measured.group_by(window=block(_WINDOWS)).agg(pl.col("due_ns").min(), share=shed.fill_null(False).mean())
-    bad = windows.filter(pl.col("share") >= _SHED_SHARE)
-    to_the_end = {_WINDOWS - 2, _WINDOWS - 1} <= set(bad["window"])
-    since = measured.filter(pl.col("due_ns") >= bad["due_ns"].min()) if bad.height else measured.clear()
-    count, ok, first, last = since.select(
-        shed.sum(), metrics.is_ok().sum(), first=pl.col("due_ns").min(), last=pl.col("due_ns").max()
-    ).row(0)
-    if count < _LEAST_SHED or first == last or not (to_the_end or bad.height > _WINDOWS / 2):
-        return None
-    offered, sustained = (requests * SECOND / (last - first) for requests in (since.height, ok))
-    words = (
-        f"From {moment(first / SECOND)} the server refused or timed out {count / since.height:.0%} of the requests: "
-        f"{number(offered)} requests/s were offered and it sustained {number(sustained)}."
-    )
-    return LoadVerdict("overloaded", words, first / SECOND, offered, sustained)
-
-
-def _too_short(measured: pl.DataFrame, episodes: list[Episode]) -> LoadVerdict | None:
-    count = measured.height
-    span_s, typical_s = measured.select(
-        span=(pl.col("due_ns").max() - pl.col("due_ns").min()) / SECOND,
-        typical=metrics.e2e_ms().filter(metrics.is_ok()).median() / 1000,
-    ).row(0)
-    if count < LEAST_REQUESTS:
-        why, factor = "Too few requests to tell whether a backlog grows", LEAST_REQUESTS / count
-    elif any(not episode.drained and episode.growing_share >= 0.5 for episode in episodes):
-        why, factor = "A backlog was building, but no faster than chance could explain", 4
-    elif span_s < _LEAST_LATENCIES * typical_s:
-        why, factor = f"Requests take {_time(typical_s)} and arrived for only {_time(span_s)}", 1
+    measured, rows = requests.filter("measured"), timeline(requests)
+    failures = find_failures(measured, rows)
+    has_one_arrival_time = requests.height >= LEAST_REQUESTS and requests["planned_ns"].n_unique() == 1
+    if not rows.select((metrics.is_ok() & pl.col("measured") & ~pl.col("unknown")).any()).item():
+        what = "no request got a whole reply" if measured.height else "no request was measured"
+        load = LoadVerdict("too_short", f"Nothing to judge: {what}.", "unknown")
+    elif not scheduled or has_one_arrival_time:
+        load = _saturated(measured, rows)
+    elif _came_at_once(rows):
+        load = replace(_saturated(measured, rows), backlog=_by_backlog(measured, rows, failures).backlog)
     else:
-        return None
-    needed_s = max(span_s * factor, _LEAST_LATENCIES * typical_s)
-    more = math.ceil(round(count * (needed_s / span_s if span_s else factor), 6)) - count
-    words = f"{why}. About {more:,} more requests, or {_time(needed_s - span_s)} more at this rate, would do."
-    return LoadVerdict("too_short", words, more_requests=more, more_s=needed_s - span_s)
+        load = _by_backlog(measured, rows, failures)
+    if failures and failures.too_many:
+        return _by_failures(load, failures, rows)
+    if failures and load.verdict != "steady":
+        return replace(load, words=f"{load.words} {words.on_failures(failures)}")
+    return load
 
 
-def _steady(measured: pl.DataFrame, bursts: list[Episode]) -> LoadVerdict:
-    words = "The server kept up: no backlog grew."
-    if bursts:
-        count = "One burst" if len(bursts) == 1 else f"{len(bursts)} bursts"
-        fate = "which drained" if all(burst.drained for burst in bursts) else "the last as the arrivals ended"
-        words = f"The server kept up. {count} built a backlog, {fate}."
-    span = steady_span(measured)
-    keeps_peaks = span and all(span.from_s <= burst.peak_s <= span.to_s for burst in bursts)
-    return LoadVerdict("steady", words, steady=span if keeps_peaks else None)
+def _came_at_once(rows: pl.DataFrame) -> bool:
+    """The last request came before any reply, and within an instant as requests go."""
+    first, last = rows["start"][0], rows["start"][-1]
+    first_reply: float = rows.select(pl.col("end").filter(metrics.is_ok()).min()).item()
+    return rows.height >= LEAST_REQUESTS and last < first_reply and last - first < _AT_ONCE * _typical_s(rows)
 
 
-def _saturated(measured: pl.DataFrame) -> LoadVerdict:
-    words = "The load has no schedule, so read the throughput: latency follows from how much was sent at once."
-    full = full_period(measured)
-    if full is None:
-        return LoadVerdict(
-            "saturated", f"{words} The run ended as soon as it had filled the server, so run it for longer."
-        )
-    words += (
-        f" At full load the server finished {number(full.requests_per_s)} requests/s and "
-        f"{number(full.output_tokens_per_s)} output tokens/s, for {_time(full.to_s - full.from_s)}: "
-        f"{'far' if full.outlasted_filling else 'not far'} longer than the {_time(full.fill_s)} that filling it took."
+def _saturated(measured: pl.DataFrame, rows: pl.DataFrame) -> LoadVerdict:
+    full = full_period(_offered(measured, rows))
+    return LoadVerdict("saturated", words.on_saturation(full), full=full)
+
+
+def _offered(measured: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    return measured.filter(pl.col("id").is_in(rows["id"].implode()), pl.col("end_ns").is_not_null())
+
+
+def _by_failures(load: LoadVerdict, failures: Failures, rows: pl.DataFrame) -> LoadVerdict:
+    said, place = words.on_failures(failures), failures.place
+    offered = sustained = None
+    if failures.shed:
+        offered, sustained = rates_between(rows.filter(place.holds) if place else rows, failures.from_s, failures.to_s)
+        said = f"The server shed load: {said} {words.on_rates(failures.from_s, failures.to_s, offered, sustained)}"
+    elif load.verdict == "overloaded":
+        said += f" {load.words}"
+    return LoadVerdict(
+        "overloaded" if failures.shed else "failing",
+        said,
+        load.backlog,
+        where=str(place) if place else None,
+        began_s=failures.from_s,
+        until_s=failures.to_s,
+        offered_per_s=offered,
+        sustained_per_s=sustained,
+        full=load.full,
+        episodes=load.episodes,
     )
-    return LoadVerdict("saturated", words, full=full)
+
+
+def _by_backlog(measured: pl.DataFrame, rows: pl.DataFrame, failures: Failures | None) -> LoadVerdict:
+    arrivals, in_view = Arrivals.of(rows), rows.filter("measured")
+    from_s, to_s = in_view["start"][0], in_view["start"][-1]
+    all_episodes = find_episodes(rows, arrivals)
+    episodes = [one for one in all_episodes if one.from_s <= to_s and from_s <= one.to_s]
+    if any(one.overloaded for one in all_episodes):
+        load = _overloaded(rows, episodes)  # None for a slice that lies before or after the overload
+    else:
+        load = _in_doubt(rows, arrivals) or _too_short(rows, arrivals)
+    if load is None:
+        span = steady_span(_offered(measured, rows))
+        keeps_peaks = span and all(span.from_s <= one.peak_s <= span.to_s for one in episodes)
+        load = LoadVerdict("steady", words.on_steady(in_view, episodes, failures), steady=span if keeps_peaks else None)
+    return replace(load, episodes=episodes)
+
+
+def _overloaded(rows: pl.DataFrame, episodes: list[Episode]) -> LoadVerdict | None:
+    overloaded = [one for one in episodes if one.overloaded]
+    if not overloaded:
+        return None
+    worst = max(overloaded, key=lambda one: (not one.drained, one.longest_delay_s))
+    return LoadVerdict(
+        "overloaded",
+        words.on_overload(worst, overloaded, share_held(rows, worst)),
+        "growing",
+        where=worst.where,
+        began_s=worst.from_s,
+        until_s=worst.peak_s,
+        offered_per_s=worst.offered_per_s,
+        sustained_per_s=worst.sustained_per_s,
+    )
+
+
+def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
+    """The run may be overloaded, for all that the log shows."""
+    untimed = rows.select((pl.col("unknown") & ~metrics.is_lost()).mean()).item()
+    if untimed > _MOST_UNTIMED:
+        said = f"Too little to judge: {percent(untimed)} of the requests were not sent, or not timed to their reply."
+        return LoadVerdict("too_short", said, "unknown")
+    if may_hide_overload(rows, arrivals):
+        said = "Too little to judge: a growing backlog may hide in the requests that failed or were not timed."
+        return LoadVerdict("too_short", f"{said} Replay the trace again.", "unknown")
+    delay = final_delay(rows, arrivals.ends[0], "at_worst")
+    if delay > _DOUBTFUL_SHARE_OF_RUN * arrivals.length_s:
+        why = (
+            f"requests were {words.duration(delay)} late when a load of only {words.duration(arrivals.length_s)} ended"
+        )
+        return replace(_needs_more(rows, arrivals, why, _LONGER), backlog="unknown")
+    return None
+
+
+def _too_short(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
+    if rows.height < LEAST_REQUESTS:
+        return _needs_more(rows, arrivals, counted(rows.height, "request"), LEAST_REQUESTS / rows.height)
+    if arrivals.ends[-1] - arrivals.first < _LEAST_LATENCIES * _typical_s(rows):
+        took, came = words.duration(_typical_s(rows)), words.duration(arrivals.ends[-1] - arrivals.first)
+        return _needs_more(rows, arrivals, f"a request takes {took}, and they all came within {came}", 1)
+    return None
+
+
+def _typical_s(rows: pl.DataFrame) -> float:
+    """The mean E2E. A request that was not timed counts as the longest, so that losing one shortens nothing."""
+    took = pl.when(~pl.col("unknown")).then(pl.col("end") - pl.col("start"))
+    return float(rows.select(took.fill_null(took.max()).mean()).item())
+
+
+def _needs_more(rows: pl.DataFrame, arrivals: Arrivals, why: str, factor: float) -> LoadVerdict:
+    length_s = arrivals.ends[-1] - arrivals.first
+    needed_s = max(length_s * factor, _LEAST_LATENCIES * _typical_s(rows))
+    # Requests that all came within one reply have no rate to carry on at.
+    has_rate = length_s >= _typical_s(rows)
+    needed = math.ceil(round(rows.height * (needed_s / length_s if has_rate and length_s else factor), 6))
+    enough = f"{needed:,} requests, over " if needed > rows.height else ""
+    said = f"Too short to judge: {why}. Replay at least {enough}{words.duration(needed_s)}, with --loop if need be."
+    return LoadVerdict("too_short", said, more_requests=needed - rows.height, more_s=needed_s - length_s)
