@@ -110,10 +110,9 @@ def ran_away(rows: pl.DataFrame, first: float, end: float, overdue: str = "overd
     seen, assumed = Backlog.of(rows), Backlog.of(rows, overdue)
     times = seen.turning_points
     times = np.r_[first, times[times < end], end]
-    delays = seen.delay_at(times)
-    highest = np.maximum.accumulate(delays)
-    worked_off = (highest - assumed.delay_at(times)).max()
-    foot = times[delays <= _FOOT * final].max(initial=first)
+    highest, delays = np.maximum.accumulate(seen.delay_at(times)), assumed.delay_at(times)
+    worked_off = (highest - delays).max()
+    foot = times[delays <= _FOOT * final_delay(rows, end)].max(initial=first)
     halfway = highest[np.searchsorted(times, (foot + end) / 2, "right") - 1]
     lasts = end - foot + final > _LASTING_SHARE_OF_RUN * (end - first) or final > _ALWAYS_LONG_S
     return bool(lasts and final > _SWINGS * worked_off and final > _STILL_CLIMBING * halfway)
