@@ -38,7 +38,7 @@ def test_json_has_the_figures_of_measured_requests_that_are_ok(run, cli):
     )
     report = json.loads(cli("report", run(rows), "--json", "--gpus", 2).stdout)
     assert report["requests"] == {"total": 5, "ok": 2, "failed": 1, "cancelled": 1, "skipped": 1}
-    assert report["verdict"] == {"load": "too_short", "client": "ok", "workload": None}
+    assert report["verdict"] == {"load": "failing", "client": "ok", "workload": None}
     for name, expected in {
         "ttft_ms": [200, 200, 280, 298],
         "tpot_ms": [30, 30, 38, 39.8],

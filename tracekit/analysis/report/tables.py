@@ -9,7 +9,7 @@ from tracekit.analysis.report.figures import ReportFigures
 
 _STATISTICS = ("mean", "p50", "p90", "p99")
 _GROUP_STATISTICS = ("p50", "p99")
-_MOST_EPISODES = 5
+
 _MOST_GROUPS = 50
 
 Distributions = dict[str, Mapping[str, Any]]
@@ -63,24 +63,6 @@ def _interval_table(figures: ReportFigures, shown: Distributions) -> Table:
     if figures["verdict"]["load"] == "overloaded":
         caption = "Do not rely on these: under overload, latencies grow with the run and never settle."
     return Table(["Interval, ms", *_STATISTICS], rows, caption)
-
-
-def episode_tables(episodes: list[dict[str, Any]]) -> Iterator[Table]:
-    largest = sorted(episodes, key=lambda episode: -episode["peak_backlog"])[:_MOST_EPISODES]
-    rows = [
-        [
-            stretch(episode["from_s"], episode["to_s"]),
-            episode["peak_backlog"],
-            episode["offered_per_s"],
-            episode["sustained_per_s"],
-            "yes" if episode["drained"] else "no",
-        ]
-        for episode in episodes
-        if episode in largest
-    ]
-    if rows:
-        more = f"The largest of {len(episodes)}; --json has them all." if len(episodes) > len(rows) else ""
-        yield Table(["Backlog", "peak", "offered/s", "sustained/s", "drained"], rows, more)
 
 
 def group_table(figures: ReportFigures) -> Table:

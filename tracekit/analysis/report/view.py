@@ -8,8 +8,9 @@ from tracekit.analysis.explain.view import why_slow_line
 from tracekit.analysis.metric_table import COSTS
 from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, stretch
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
-from tracekit.analysis.report.tables import episode_tables, group_table, latency_tables
+from tracekit.analysis.report.tables import group_table, latency_tables
 from tracekit.analysis.slo import SloFigures, parse_slo
+from tracekit.analysis.verdict.view import episode_tables
 from tracekit.common.units import SECOND, format_time
 from tracekit.run.schema import RunInfo
 
