@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from testbed.queues import frame, poisson, requests, slots
 from tracekit.analysis import metrics
-from tracekit.analysis.intervals import chunk_sample_of, sample_of
+from tracekit.analysis.intervals import chunk_sample_of, intervals_hold, sample_of
 
 
 @given(st.lists(st.integers(0, 10**10), min_size=1, max_size=80))
@@ -27,17 +27,24 @@ def test_figures_agree_with_numpy_and_lie_inside_their_intervals(gaps_ns):
             assert interval is None or interval[0] - 1e-6 <= summary[name] <= interval[1] + 1e-6
 
 
-def test_intervals_cover_the_truth_of_a_queue_whose_neighbours_are_alike():
-    # In M/M/1, time in the system is exponential, with a mean of 1 / (10 - 7) s.
-    truth = {"mean": 1000 / 3} | {name: -math.log(1 - p) * 1000 / 3 for name, p in metrics.PERCENTILES.items()}
-    covered = []
-    for seed in range(40):
+def _misses(rate, seeds):
+    """For each run of an M/M/1 queue, which intervals miss the truth, and whether they were said to hold."""
+    mean = 1000 / (10 - rate)  # time in the system is exponential
+    truth = {"mean": mean} | {name: -math.log(1 - share) * mean for name, share in metrics.PERCENTILES.items()}
+    for seed in range(seeds):
         rng = np.random.default_rng(seed)
-        intervals = sample_of(slots(poisson(rng, 7), rng.exponential(0.1, 2000)), metrics.e2e_ms()).summary()[
-            "intervals"
-        ]
-        covered.append([low <= truth[name] <= high < 8 * truth[name] for name, (low, high) in intervals.items()])
-    assert np.mean(covered, axis=0).min() >= 0.9
+        rows = slots(poisson(rng, rate), rng.exponential(0.1, 2000))
+        intervals = sample_of(rows, metrics.e2e_ms()).summary()["intervals"]
+        yield [not low <= truth[name] <= high for name, (low, high) in intervals.items()], intervals_hold(rows)
+
+
+def test_intervals_hold_the_truth_of_a_queue_in_19_runs_of_20():
+    misses, said_to_hold = zip(*_misses(7, 60), strict=True)
+    assert np.mean(misses, axis=0).max() <= 0.05 and np.mean(said_to_hold) > 0.8
+
+
+def test_intervals_are_not_said_to_hold_near_a_queues_limit():
+    assert np.mean([said_to_hold for _, said_to_hold in _misses(9.5, 20)]) <= 0.1
 
 
 @pytest.mark.parametrize(("count", "few"), [(0, []), (19, ["p50", "p90", "p99"]), (100, ["p99"]), (1000, [])])

@@ -1,4 +1,4 @@
-"""Means and percentiles with 95% intervals. Queues make neighbouring requests alike, so the unit is a block of time."""
+"""Means and percentiles with intervals. Queues make neighbouring requests alike, so the unit is a block of time."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,11 @@ _LEAST_BLOCKS = 3  # two blocks would give an interval 25 standard errors wide
 _ENOUGH_BEYOND = 10  # samples above a percentile
 _BINS_PER_E = 10_000
 # A run that happened to miss the long queues has both low figures and a low spread, so intervals reach further up.
-# benchmarks/verdicts.py measures the coverage that this gives.
+# Without this they hold the mean of a queue at 70% load in under nine runs of ten.
 _UPWARD = 1.8
+# Blocks must be unrelated. They are if stretches a fifth as long hardly resemble their neighbours: chance alone
+# gives 50 stretches a correlation above this in one run of 50.
+_STRETCHES, _MOST_ALIKE = 50, 0.3
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]
@@ -122,6 +125,16 @@ class Sample:
             "intervals": intervals,
             "few_samples": [name for name, count in beyond.items() if 0 < count < _ENOUGH_BEYOND],
         }
+
+
+def intervals_hold(ok: pl.DataFrame) -> bool:
+    """False if slow spells last so long that the run saw only a few, as near a server's limit. Intervals then miss."""
+    if ok.height < 2 * _STRETCHES:
+        return False
+    e2e = metrics.e2e_ms()
+    slow = ok.select(block(_STRETCHES), slow=e2e > e2e.median()).group_by("block").mean().sort("block")["slow"]
+    swings = slow.to_numpy() - slow.to_numpy().mean()
+    return bool(swings[1:] @ swings[:-1] <= _MOST_ALIKE * (swings @ swings))
 
 
 def _sample(rows: pl.DataFrame) -> Sample:

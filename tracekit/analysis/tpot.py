@@ -14,7 +14,7 @@ from tracekit.wire.reply import OUTPUT_KINDS
 STREAM_COLUMNS = pl.Schema({"tpot_ns": pl.Float64, "buffered": pl.Boolean})
 
 # No engine steps this fast, so chunks that are closer than this left the server, or a gateway, together.
-_TOGETHER_NS = MS // 2
+_TOGETHER_NS = MS // 4
 # Speculative decoding sends two or three chunks together. Four or more on average is a buffer being flushed.
 _BUFFERED_SHARE = 0.75
 _LEAST_BUFFERED_GAPS = 3  # a tool call's name and arguments often come together without any buffer

@@ -141,6 +141,7 @@ class ReportFigures(Latencies, Shares):
     unmeasured_requests: int
     failures: list[FailureKind]
     duration_s: float | None
+    intervals_hold: bool
     throughput: Throughput
     cost: Costs | None
     concurrency: Occupancy

@@ -10,7 +10,7 @@ import polars as pl
 from tracekit.analysis import metrics, pace
 from tracekit.analysis.explain.causes import why_slow
 from tracekit.analysis.groups import split
-from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, sample_of
+from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, intervals_hold, sample_of
 from tracekit.analysis.metric_table import COSTS, JUDGED, LATENCIES, SHARES, Hardware, Latency
 from tracekit.analysis.phases import Span, spans
 from tracekit.analysis.report.figures import (
@@ -88,6 +88,7 @@ def summarize(
         "duration_s": seconds,
         **latencies,
         **_shares(measured),
+        "intervals_hold": intervals_hold(ok),
         "throughput": throughput,
         "cost": _costs(throughput, Hardware(gpus, gpu_cost), len(info.target.urls)),
         "concurrency": _occupancy(*spans(measured, "sent_ns"), seconds),

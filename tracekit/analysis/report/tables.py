@@ -59,9 +59,9 @@ def _interval_table(figures: ReportFigures, shown: Distributions) -> Table:
         return " to ".join(map(number, interval)) if interval else None
 
     rows = [[title, *(cell(latency["intervals"][name]) for name in _STATISTICS)] for title, latency in shown.items()]
-    caption = "Where each figure would settle in a far longer run of such traffic."
-    if figures["verdict"]["load"] == "overloaded":
-        caption = "Do not rely on these: under overload, latencies grow with the run and never settle."
+    caption = "Where each figure would settle in a far longer run of such traffic, in 19 runs of 20."
+    if not figures["intervals_hold"]:
+        caption = "Do not rely on these: the run is short, or its slow spells are long. They are too narrow."
     return Table(["Interval, ms", *_STATISTICS], rows, caption)
 
 
