@@ -161,7 +161,7 @@ def test_no_marker_survives_and_the_rest_does(cli, tmp_path):
     assert b"MARKER" not in everything_in(tmp_path / "anonymous.parquet")
     kept = ("arrival_ns", "parents", "think_ns", "input_tokens", "output_tokens", "status", "duration_ns")
     assert read_trace(tmp_path / "anonymous.parquet").select(kept).equals(rows.select(kept))
-    assert said.count("1,850") == said.count(f"{900 / 1850:.3f}") == 2
+    assert said.count("1,850") == said.count(f"{950 / 1850:.3f}") == 2
 
 
 def test_ids_of_every_kind_are_new_each_time(tmp_path):

@@ -51,7 +51,7 @@ def test_a_folder_of_claude_code_sessions_has_each_call_once_and_its_sub_agents_
         ("s/x", 400, 7, [0], 1),
         ("s", 1300, 20, [0, 1], 1),
     ]
-    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx(1000 / 2700)
+    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx(1050 / 2700)
     assert "files of no known format, left out: 1 (index.json)" in summary.notes
     assert b"a secret" not in trace.write_json().encode()
 
@@ -89,7 +89,7 @@ def test_codex_counts_a_call_once_and_a_shorter_prompt_keeps_what_was_cached(imp
     )
     times = pl.col("arrival_ns", "duration_ns", "think_ns") // SECOND
     assert trace.select("input_tokens", times).rows() == [(1000, 0, 2, None), (1300, 3, 2, 1), (1200, 8, 1, 3)]
-    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx(2000 / 3500)
+    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx(2100 / 3500)
 
 
 def test_langfuse_adds_up_the_parts_of_a_prompt_and_finds_langchains_tools(imported):
@@ -134,7 +134,7 @@ def test_aiperfs_later_turns_add_to_their_session(imported):
         ("b", 600, None),
         ("a", 650, 2 * SECOND),
     ]
-    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx((512 + 600) / 1850)
+    assert tracekit.inspect(summary)["ideal_hit_ratio"] == pytest.approx((512 + 610) / 1850)
 
 
 def dag(name, *turns):

@@ -15,6 +15,13 @@ from tracekit.common.terminal import notice
 def command(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace to check and describe.")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Print this one session, as a tree.")] = None,
+    kv_shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHAPE",
+            help="Give cache sizes in bytes too, for a model's config.json or LAYERSxKV_HEADSxHEAD_SIZE (32x8x128).",
+        ),
+    ] = None,
     html: Html = None,
     as_json: Json = False,
     force: Force = False,
@@ -26,16 +33,18 @@ def command(
     from tracekit.analysis.inspect.view import tree_text, workload_view
     from tracekit.analysis.render.view import print_view
 
-    figures = tracekit.inspect(trace, session=session, html=html, force=force)
+    if session is not None:
+        found = tracekit.inspect(trace, session=session, html=html)
+        print(json.dumps(found, indent=2) if as_json else tree_text(found["tree"]))
+        return
+    figures = tracekit.inspect(trace, kv_shape=kv_shape, html=html, force=force)
     if as_json:
         print(json.dumps(figures, indent=2))
-    elif session is not None:
-        print(tree_text(figures["tree"]))
     else:
         print_view(workload_view(figures))
         path, longest = shlex.quote(str(trace)), shlex.quote(figures["longest_session"])
         notice(f"\nNext: tracekit replay {path} --url URL")
-        if figures["turns"]["max"] > 1:
+        if figures["sessions"] < figures["requests"]:
             notice(f"Its longest session: tracekit inspect {path} --session {longest}")
     if html:
         notice(f"Wrote {html}. Open it in a browser.")

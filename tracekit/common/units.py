@@ -44,4 +44,6 @@ def format_time(ns: float) -> str:
     for unit, least in (("d", 3), ("h", 2), ("m", 2), ("s", 1)):
         if abs(ns) >= least * NS_PER_UNIT[unit]:
             return f"{ns / NS_PER_UNIT[unit]:.3g} {'min' if unit == 'm' else unit}"
+    if 0 < abs(ns) < 1000:
+        return f"{ns:.3g} ns"
     return f"{ns / MS:.3g} ms" if abs(ns) < 999 * MS else f"{ns / MS:.0f} ms"

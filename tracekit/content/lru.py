@@ -27,6 +27,7 @@ class LruCurve:
         """All requests fill the cache, but only the hits of the counted ones add up."""
         user, earlier, tokens = _reuses(prompts)
         used = np.cumsum(prompts.length)
+        self.distinct_tokens = int(prompts.length.sum() - tokens.sum())
         # All that the requests in between used, less what they took over from one another.
         distance = used[user - 1] - used[earlier] - _earlier_and_greater(earlier, tokens)
         distance, tokens = distance[counted[user]], tokens[counted[user]]

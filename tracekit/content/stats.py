@@ -1,14 +1,14 @@
 """Describes a trace in figures. Messages are read a batch at a time, and only numbers are kept of them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
 
-from tracekit.common.jsonio import Json
 from tracekit.common.units import MS, SECOND
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
+from tracekit.content.figures import CacheNeeds, NamedTotals, RateOverTime, Spread, TraceFigures, TraceTotals
 from tracekit.content.hits import HitTokens, ideal_hits, ratio, seen_hits
 from tracekit.content.lru import LruCurve, PromptTree
 from tracekit.trace.graph import positions_of
@@ -26,7 +26,7 @@ _MOST_LISTED = 100  # groups or models
 
 
 class Description(NamedTuple):
-    figures: Json
+    figures: TraceFigures
     requests: pl.DataFrame  # the narrow columns, with `prompt_tokens` and `hit_tokens` as the cache model counts them
 
 
@@ -36,7 +36,7 @@ def describe(trace: Trace) -> Description:
         pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")
     )
     gaps, fan_in = requests["arrival_ns"].diff().drop_nulls(), requests["parent_count"]
-    figures = {
+    figures: TraceFigures = {
         "trace": trace.name,
         **_totals(requests, trace.duration_ns),
         "duration_s": trace.duration_ns / SECOND,
@@ -47,7 +47,7 @@ def describe(trace: Trace) -> Description:
         "joins": int((fan_in > 1).sum()),
         "unknown_input_tokens": requests["input_tokens"].null_count(),
         "unknown_output_tokens": requests["output_tokens"].null_count(),
-        "burstiness": gaps.std() / gaps.mean() if len(gaps) > 1 and gaps.sum() else None,  # type: ignore[operator]
+        "burstiness": _burstiness(gaps),
         "rate_over_time": _rate_over_time(requests["arrival_ns"], trace.duration_ns),
         "input_length": _spread(requests["input_tokens"]),
         "output_length": _spread(requests["output_tokens"]),
@@ -58,7 +58,10 @@ def describe(trace: Trace) -> Description:
         "cache": _cache(curve, requests),
         "groups": _totals_by(requests, "group", trace.duration_ns),
         "models": _totals_by(requests, "model", trace.duration_ns),
-        **{name: _counts(requests[name]) for name in ("content", "api", "status", "tokens_source")},
+        "content": _counts(requests["content"]),
+        "api": _counts(requests["api"]),
+        "status": _counts(requests["status"]),
+        "tokens_source": _counts(requests["tokens_source"]),
         "longest_session": sessions.select(pl.col("session").get(pl.col("len").arg_max())).item(),
         "origin": trace.origin,
     }
@@ -66,7 +69,7 @@ def describe(trace: Trace) -> Description:
 
 
 def _scan(trace: Trace) -> tuple[pl.DataFrame, LruCurve]:
-    cache, encoder, start = IdealCache(), BlockEncoder(b"inspect"), 0
+    cache, encoder, start = IdealCache(holds_replies=True), BlockEncoder(b"inspect"), 0
     batches, all_blocks = [], []
     stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
     for rows in trace.batches():
@@ -101,7 +104,10 @@ def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> Prom
     while len(passing := np.flatnonzero((source >= 0) & unsent[source])):
         source[passing] = source[source[passing]]
     length, known = (requests[name].fill_null(0).to_numpy() for name in ("prompt_tokens", "hit_tokens"))
-    return PromptTree(length * ~unsent, known, source)
+    length = length * ~unsent
+    # A request leaves its reply in the cache too, so it reaches as far as any later one follows it.
+    np.maximum.at(length, source[source >= 0], known[source >= 0])
+    return PromptTree(length, known, source)
 
 
 def _measured_ratio(tokens: HitTokens) -> pl.Expr:
@@ -119,50 +125,65 @@ def _total_columns(duration_ns: int) -> dict[str, pl.Expr]:
     }
 
 
-def _totals(requests: pl.DataFrame, duration_ns: int) -> Json:
-    return requests.select(**_total_columns(duration_ns)).row(0, named=True)
+def _totals(requests: pl.DataFrame, duration_ns: int) -> TraceTotals:
+    return cast(TraceTotals, requests.select(**_total_columns(duration_ns)).row(0, named=True))
 
 
-def _totals_by(requests: pl.DataFrame, column: str, duration_ns: int) -> list[Json]:
+def _totals_by(requests: pl.DataFrame, column: str, duration_ns: int) -> list[NamedTotals]:
     """The largest first. Empty where no request has a value."""
     if requests[column].null_count() == requests.height:
         return []
     totals = requests.group_by(name=column).agg(**_total_columns(duration_ns))
-    return totals.sort("requests", "name", descending=[True, False]).head(_MOST_LISTED).to_dicts()
+    largest = totals.sort("requests", "name", descending=[True, False]).head(_MOST_LISTED)
+    return cast(list[NamedTotals], largest.to_dicts())
 
 
 def _counts(values: pl.Series) -> dict[str, int]:
     return dict(values.drop_nulls().value_counts().sort(values.name).iter_rows())
 
 
-def _spread(values: pl.Series) -> Json | None:
-    if (known := values.drop_nulls()).is_empty():
+def _spread(values: pl.Series) -> Spread | None:
+    if not len(known := values.drop_nulls().to_numpy()):
         return None
-    p50, p90, p99 = np.percentile(known.to_numpy(), [50, 90, 99]).tolist()
-    return {"mean": known.mean(), "min": known.min(), "p50": p50, "p90": p90, "p99": p99, "max": known.max()}
+    p50, p90, p99 = np.percentile(known, [50, 90, 99]).tolist()
+    least, most = known.min().item(), known.max().item()
+    return {"mean": float(known.mean()), "min": least, "p50": p50, "p90": p90, "p99": p99, "max": most}
 
 
-def _rate_over_time(arrival: pl.Series, duration_ns: int) -> Json:
+def _burstiness(gaps: pl.Series) -> float | None:
+    """The gaps' standard deviation over their mean: 0 for even arrivals, and 1 for Poisson's."""
+    values = gaps.to_numpy()
+    return float(values.std(ddof=1) / values.mean()) if len(values) > 1 and values.any() else None
+
+
+def _rate_over_time(arrival: pl.Series, duration_ns: int) -> RateOverTime:
     """Requests a second by window. The last runs to the end from half a window or more, so no sliver makes a peak."""
     duration_s = duration_ns / SECOND
     window_s = next(width for width in _WINDOWS_S if duration_s <= width * _MOST_WINDOWS)
     last = max(round(duration_s / window_s) - 1, 0)
-    widths = [*[window_s] * last, duration_s - last * window_s or window_s]
+    widths = [*[window_s] * last, max(duration_s - last * window_s, window_s / 2 if last else window_s)]
     rates = np.bincount((arrival // (window_s * SECOND)).clip(0, last)) / widths
-    return {"window_s": window_s, "peak": float(rates.max()), "requests_per_s": rates.tolist()}
+    busiest = int(rates.argmax())
+    return {
+        "window_s": window_s,
+        "peak": float(rates[busiest]),
+        "peak_from_s": busiest * window_s,
+        "peak_to_s": busiest * window_s + widths[busiest],
+        "requests_per_s": rates.tolist(),
+    }
 
 
-def _cache(curve: LruCurve, requests: pl.DataFrame) -> Json:
-    prompt, hit = pl.col("prompt_tokens").filter(pl.col("hit_tokens").is_not_null()), pl.col("hit_tokens")
-    distinct = requests.select(prompt.sum() - hit.sum()).item()
+def _cache(curve: LruCurve, requests: pl.DataFrame) -> CacheNeeds:
+    prompt = pl.col("prompt_tokens").filter(pl.col("hit_tokens").is_not_null())
     total = requests.filter("measured").select(prompt.sum()).item()
     most = max(curve.size_for(1.0) or 0, 1024)
     sizes = [1 << bits for bits in range(8, (most - 1).bit_length() + 1)] if total else []
     return {
-        "distinct_tokens": distinct,
+        "distinct_tokens": curve.distinct_tokens,
         "tokens_for_share_of_ideal": {f"{share:.0%}": curve.size_for(share) for share in (0.5, 0.9, 0.99)},
         "lru": [
             {"cache_tokens": size, "hit_ratio": float(hits / total)}
             for size, hits in zip(sizes, curve.hit_tokens(sizes), strict=True)
         ],
+        "bytes_per_token": None,
     }

@@ -1,12 +1,13 @@
 """One session as a tree. A conversation runs straight down, and only branches and sub-agents go a level deeper."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import Json, loads, storable
+from tracekit.content.figures import TreeRow
 from tracekit.trace.read import Trace
 from tracekit.wire.apis.base import text_of
 
@@ -14,7 +15,7 @@ _SHOWN = ("id", "arrival_ns", "parents", "base", "think_ns", "input_tokens", "ou
 _PREVIEW_CHARS = 60
 
 
-def session_tree(trace: Trace, session: str) -> list[Json]:
+def session_tree(trace: Trace, session: str) -> list[TreeRow]:
     """The session's requests in reading order, each with its `depth`. `opens` is true for the first of a branch."""
     rows = pl.concat([rows.filter(pl.col("session") == storable(session)) for rows in trace.batches()])
     if rows.is_empty():
@@ -35,7 +36,7 @@ def session_tree(trace: Trace, session: str) -> list[Json]:
         heirs = [child for child in below if child["base"] == row["id"]][-1:] or (below if len(below) == 1 else [])
         pending += [(child, depth, False) for child in heirs]
         pending += [(child, depth + 1, True) for child in reversed(below) if child not in heirs]
-    return tree
+    return cast(list[TreeRow], tree)
 
 
 def _preview(message: Any) -> Json:

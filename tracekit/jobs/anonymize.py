@@ -1,6 +1,8 @@
 """Removes all text from a trace, so that it can be shared."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -19,7 +21,8 @@ def anonymize(trace: TraceSource, output: StrPath = "anonymous.parquet", *, forc
     with claim_trace(output, force=force, inputs=[] if isinstance(trace, pl.DataFrame) else [trace]) as path:
         source = Trace(trace)
         write_trace(without_text(source), path, {"command": "anonymize"})
-    before, after = (describe(each)[0] for each in (source, Trace(path)))
+    before: Mapping[str, Any] = describe(source).figures
+    after: Mapping[str, Any] = describe(Trace(path)).figures
     notice(f"Wrote {path}. It holds only {HOLDS}.\nSessions, groups and models are numbered, and the key is gone.\n")
     notice(f"{'':16}{'before':>16}{'after':>16}")
     for name in _COMPARED:

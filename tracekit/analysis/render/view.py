@@ -59,6 +59,11 @@ def number(value: Cell) -> str:
     return f"{value:.{min(2 - math.floor(math.log10(abs(value))), 3)}f}"
 
 
+def price(value: float | None) -> str:
+    """Three digits however small, since a thousand requests can cost a fraction of a cent."""
+    return f"{value:.{2 - math.floor(math.log10(value))}f}" if value and value < 1 else number(value)
+
+
 def percent(share: float | None) -> str:
     """Never rounded to 0% or 100% unless it is."""
     if share is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracekit.analysis.explain.view import why_slow_line
 from tracekit.analysis.metric_table import COSTS
-from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, stretch
+from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, price, stretch
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
 from tracekit.analysis.report.tables import group_table, latency_tables
 from tracekit.analysis.slo import SloFigures, parse_slo
@@ -162,7 +162,7 @@ def _tokens(figures: ReportFigures) -> Iterator[Line]:
 def _cost(figures: ReportFigures) -> Iterator[Line]:
     costs: Mapping[str, Any] | None = figures["cost"]
     if costs:
-        prices = [f"{number(costs[name])} per {cost.title}" for name, cost in COSTS.items() if costs[name] is not None]
+        prices = [f"{price(costs[name])} per {cost.title}" for name, cost in COSTS.items() if costs[name] is not None]
         basis = f"{counted(costs['gpus'], 'GPU')} at {costs['gpu_cost']:g} per GPU-hour"
         yield Line("Cost", f"{', or '.join(prices) or 'Unknown'}. That is for {basis}, at this run's load.")
 
