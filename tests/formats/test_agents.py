@@ -96,7 +96,7 @@ def test_langfuse_adds_up_the_parts_of_a_prompt_and_finds_langchains_tools(impor
     tool = {"type": "function", "function": {"name": "f"}}
     asked = [{"role": "user", "content": "Hi there"}, {"role": "tool", "content": tool}]
     shared = {"trace_id": "t", "start_time": moment(0), "end_time": moment(2)}
-    usage = {"input": 10, "input_cached_tokens": 30, "output": 5, "output_reasoning_tokens": 2, "total": 47}
+    usage = {"input": "10", "input_cached_tokens": 30.0, "output": 5, "output_reasoning_tokens": 2, "total": 47}
     call = {"id": "b", "type": "GENERATION", "input": json.dumps(asked), "usage_details": usage}
     trace, _ = imported([shared | {"id": "a", "type": "SPAN"}, shared | call])
     assert trace.select("input_tokens", "cached_tokens", "output_tokens").rows() == [(40, 30, 7)]

@@ -128,3 +128,9 @@ def test_rows_that_a_gateway_answered_itself_are_no_load(imported):
 def test_mooncakes_names_mean_milliseconds_only_with_its_types(imported, times, format, span_s):
     _, summary = imported([{"timestamp": at, "input_length": 9, "output_length": 1} for at in times])
     assert (summary.formats, summary.duration_s) == ([format], span_s)
+
+
+def test_empty_rows_and_a_row_of_totals_are_no_requests_even_where_a_field_is_a_constant(imported):
+    table = "ts,input_tokens\n1,10\n\n2,20\n,\n3,30\n4,40\n5,50\n15,150\n"
+    trace, _ = imported(table, column=["model='m'"])
+    assert trace.select("input_tokens", "model").rows() == [(tokens, "m") for tokens in (10, 20, 30, 40, 50)]

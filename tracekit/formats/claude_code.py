@@ -11,7 +11,7 @@ from tracekit.common.jsonio import Json
 from tracekit.formats.ingest.agents import AgentCall, agent_trace
 from tracekit.formats.ingest.calls import unix_ns
 from tracekit.formats.ingest.source import Source
-from tracekit.wire.tokens import read_usage
+from tracekit.formats.ingest.usage import logged_counts
 
 _NOT_FROM_A_MODEL = "<synthetic>"  # the tool's own messages, such as an API error
 
@@ -59,7 +59,7 @@ def _calls(source: Source) -> Iterable[AgentCall]:
         before = lines.get(line.parent_uuid, _Earlier(at_ns, line.uuid))
         lines[line.uuid] = _Earlier(at_ns, before.first_uuid)
         message = line.message or _Message()
-        counts = read_usage(message.usage)
+        counts = logged_counts(message.usage)
         if not counts.input or message.model == _NOT_FROM_A_MODEL:
             continue
         agent = (line.agent_id or before.first_uuid) if line.is_sidechain else None

@@ -11,9 +11,9 @@ from tracekit.common.jsonio import Json
 from tracekit.formats.ingest.agents import AgentCall, agent_trace
 from tracekit.formats.ingest.calls import unix_ns
 from tracekit.formats.ingest.source import Source
+from tracekit.formats.ingest.usage import logged_counts
 from tracekit.wire.apis import APIS
 from tracekit.wire.reply import string
-from tracekit.wire.tokens import read_usage
 
 _API = APIS["responses"]
 
@@ -69,7 +69,7 @@ def _calls(source: Source) -> Iterator[AgentCall]:
                 continue
             counted[session].add(totals)
             call = call or AgentCall(at, session, lead, model, asked_ns or at_ns, at_ns)
-            call.counts = read_usage(counts.last_token_usage)
+            call.counts = logged_counts(counts.last_token_usage)
             yield call
             asked_ns, call = max(asked_ns or 0, call.end_ns), None
 

@@ -12,9 +12,10 @@ from tracekit.common.units import SECOND
 from tracekit.formats.ingest.calls import linked, parsed, unix_ns
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.spans import call_of, first_of
+from tracekit.formats.ingest.usage import logged_counts
 from tracekit.link.linker import Call
 from tracekit.wire.reply import string
-from tracekit.wire.tokens import TokenCounts, read_usage
+from tracekit.wire.tokens import TokenCounts
 
 
 def recognises(source: Source) -> bool:
@@ -80,7 +81,7 @@ def _call(source: Source, at: int, observation: Json) -> Call:
 def _counts(observation: Json) -> Json:
     totals = {"input": observation.get("inputUsage"), "output": observation.get("outputUsage")}
     places = (_object(observation.get("usageDetails")), _object(observation.get("usage")), totals, observation)
-    counts = next((counts for counts in map(read_usage, places) if counts.input), TokenCounts())
+    counts = next((counts for counts in map(logged_counts, places) if counts.input), TokenCounts())
     return {
         "gen_ai.usage.input_tokens": counts.input,
         "gen_ai.usage.output_tokens": counts.output,

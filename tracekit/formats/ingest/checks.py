@@ -8,6 +8,7 @@ from tracekit.common.units import NS_PER_UNIT
 from tracekit.formats.ingest.source import Source
 
 _LONGEST_REQUEST_NS = NS_PER_UNIT["d"]  # an end that is later than this is on another clock
+_LEAST_TOTALLED = 5  # rows; a few round lengths can add up to the next by chance
 _ANSWERED_FROM_CACHE = r"(?i)^(true|yes|1|(semantic[ _])?hit)$"
 
 
@@ -16,6 +17,8 @@ def checked(source: Source, rows: pl.DataFrame, names: Mapping[str, str], *, is_
     if "cache_hit" in names:
         is_hit = pl.col("cache_hit").str.contains(_ANSWERED_FROM_CACHE).fill_null(False)
         rows = kept(source, rows, ~is_hit, "rows that a gateway answered from its own cache, left out")
+    if "input_tokens" in names and all(map(_ends_in_a_total, rows.select("^(in|out)put_tokens$"))):
+        rows = kept(source, rows, pl.int_range(pl.len()) < rows.height - 1, "a last row of totals, left out")
     if "id" in names:
         rows = _without_repeats(source, rows, names["id"], is_known)
     if "cached_tokens" in names and "input_tokens" in names:
@@ -31,6 +34,11 @@ def kept(source: Source, rows: pl.DataFrame, wanted: pl.Expr, others: str) -> pl
     left = rows.filter(wanted)
     source.count(others, rows.height - left.height)
     return left
+
+
+def _ends_in_a_total(counts: pl.Series) -> bool:
+    above = counts.head(-1).cast(pl.Int64)
+    return len(above) >= _LEAST_TOTALLED and above.sum() > 0 and counts[-1] == above.sum()
 
 
 def _without_repeats(source: Source, rows: pl.DataFrame, name: str, is_known: bool) -> pl.DataFrame:

@@ -117,9 +117,12 @@ def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) ->
     used = [*formulas.values(), *filter(None, [condition])]
     columns = list(dict.fromkeys(column for formula in used for column in formula.columns))
     for places, stored in batches(source, header, columns):
+        is_row = stored.select(pl.any_horizontal(cells.trimmed(values).is_not_null() for values in stored)).to_series()
         if header.separator:  # files that were joined end to end repeat their header
-            is_row = stored[columns[0]].str.strip_chars().ne_missing(columns[0].strip())
-            places, stored = places.filter(is_row), stored.filter(is_row)
+            is_row &= stored[columns[0]].str.strip_chars().ne_missing(columns[0].strip())
+        places, stored = places.filter(is_row), stored.filter(is_row)
+        if stored.is_empty():
+            continue
         fields = []
         for field, formula in formulas.items():
             values = _values(source, f"--column {field}", formula, stored, counts=field in COUNTS)
