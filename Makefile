@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-rig lint schemas
+.PHONY: demo test test-rig test-agents lint schemas
 
 demo: .venv/installed
 	$(BIN)/tracekit replay traces/chat.parquet --speed 2x
@@ -13,6 +13,11 @@ test: .venv/installed-dev
 test-rig: .venv/installed-dev
 	$(BIN)/python -m pip install -q -e '.[ray]'
 	$(BIN)/pytest -q -m rig --timeout 1200
+
+# Records Codex CLI, opencode and an Agents SDK app at the versions in tests/agents/apps.py, and replays them on vLLM
+# and SGLang. It needs npm, ../shared and the right to make network namespaces.
+test-agents: .venv/installed-dev
+	$(BIN)/pytest -q -s -m agents --timeout 1200 tests/agents
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -6,7 +6,7 @@ import pytest
 from tests.link.population import SECOND, Population, score
 from tracekit.common.scratch import Scratch
 from tracekit.content.blocks import BlockEncoder
-from tracekit.link.assemble import assemble, frame_of
+from tracekit.link.journal import Journal, JournalWriter, temporary_journal
 from tracekit.link.linker import Call, Linker, link_calls
 from tracekit.trace.history import conversation
 from tracekit.trace.read import read_trace
@@ -36,6 +36,14 @@ def at(second, messages, reply=None, **more):
 
 def link(*exchanges):
     return read_trace(link_calls(exchanges))
+
+
+def trace_of(rows):
+    with temporary_journal() as file:
+        writer = JournalWriter(file)
+        for row in rows:
+            writer.append(row)
+        return Journal(file, "test").frame()
 
 
 def prompts(trace):
@@ -69,7 +77,6 @@ def test_a_turn_waits_for_the_reply_that_it_echoes_and_stores_only_what_is_new()
         (calling('{"b": 1.0, "a": "é"}'), calling('{"a":"\\u00e9","b":1}', "renamed")),
         (calling('{"a": 1}'), calling({"a": 1})),
         (calling('{"a": 1}'), calling('{"a": 1, "repaired": true}')),
-        (calling('{"a": 1}'), bot([{"type": "tool_use", "id": "x", "name": "f", "input": {"a": 1}}])),
     ],
 )
 def test_a_reply_is_known_however_it_is_sent_back_and_is_stored_as_sent(reply, sent_back):
@@ -78,6 +85,12 @@ def test_a_reply_is_known_however_it_is_sent_back_and_is_stored_as_sent(reply, s
     assert trace["parents"].to_list() == [[], [0]]
     assert prompts(trace)[1] == second
     assert echoes(trace)[1] == [0, None]
+
+
+def test_a_reply_is_known_when_it_is_sent_back_on_another_api():
+    sent_back = bot([{"type": "tool_use", "id": "x", "name": "f", "input": {"a": 1}}])
+    trace = link(at(0, [user("hi")], calling('{"a": 1}')), at(2, [user("hi"), sent_back, user("why")], api="messages"))
+    assert trace.select("parents", "base").rows() == [([], None), ([0], None)]
 
 
 def test_a_moved_cache_marker_keeps_the_link_but_not_the_changed_message():
@@ -291,7 +304,7 @@ def test_a_thousand_interleaved_sessions(windows, least):
         people.chat(person, windows) if person % 10 else people.agent(person)
     numbered = enumerate(sorted((call.exchange for call in people.calls), key=lambda each: each.start_ns))
     linker, as_they_end = Linker(Scratch()), sorted(numbered, key=lambda pair: pair[1].end_ns)
-    found, wrong, mixed = score(people.calls, assemble(frame_of(linker.add(each, n) for n, each in as_they_end)))
+    found, wrong, mixed = score(people.calls, trace_of(linker.add(each, n) for n, each in as_they_end))
     assert found["turn"] >= least
     assert (found["fan-out"], found["join"], wrong, mixed) == (1, 1, 0, 0)
 
@@ -330,7 +343,7 @@ def any_traffic(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_traffic_makes_a_valid_trace_that_stores_what_was_sent(seed):
     linker, sent = Linker(Scratch()), any_traffic(seed)
-    trace = read_trace(assemble(frame_of(linker.add(each, n) for n, each in sent)))
+    trace = read_trace(trace_of(linker.add(each, n) for n, each in sent))
     assert prompts(trace) == [each.body["messages"] for _, each in sorted(sent)]
     assert set(trace["status"].gather(trace["base"].drop_nulls())) <= {"ok"}
     assert read_trace(BlockEncoder(b"").convert(trace)).height == 150

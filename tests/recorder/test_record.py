@@ -150,7 +150,7 @@ def test_a_recording_of_nothing_ends_on_time_and_leaves_no_file(tmp_path, upstre
 @pytest.fixture
 def writer(tmp_path):
     start_journal(path := tmp_path / "j", {})
-    with closing(JournalWriter(path)) as journal, closing(Scratch(20_000)) as scratch:
+    with closing(JournalWriter(path)) as journal, closing(Scratch(20_000, 1 << 30)) as scratch:
         yield lambda **settings: (CaptureWriter(Settings(str(path), **settings), journal, scratch), path)
 
 

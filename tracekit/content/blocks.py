@@ -1,286 +1,291 @@
 """Turns rows with text into the text-free form, keeping their lengths and what their prompts share.
 
-Only a whole prompt's length is known. So a piece of text keeps the length it was first given, and each row's
-remaining tokens are shared among its new pieces.
+Each piece of a message becomes a block: a length in tokens, and an id that stands for the whole prefix. Only a whole
+prompt's length is known. So a piece keeps the length that it was first given, and what is left of a row's tokens is
+shared among its new pieces by weight. With pieces of equal weight:
+
+    row  input_tokens  pieces   blocks as id:tokens
+    0    30            A B C    1:10 2:10 3:10       All are new, and share the 30.
+    1    44            A B D E  1:10 2:10 4:12 5:12  A and B follow the same prefix as before. D and E share 44 - 20.
+    2    18            A B      1:10 6:8             10 + 10 is not 18, so B gives way and becomes a new block.
 """
 
 import hashlib
-import sys
 from array import array
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import accumulate, chain, groupby, pairwise, takewhile
-from operator import eq
+from collections.abc import Sequence
+from itertools import accumulate, chain, count, pairwise
 from typing import Any, NamedTuple
-from zlib import crc32
 
+import msgspec
 import numpy as np
 import polars as pl
 
 from tracekit.common.jsonio import dumps, loads
-from tracekit.common.scratch import Scratch, ScratchTable
-from tracekit.content.messages import MEDIA_TOKENS, MESSAGE_TOKENS, ROLES, parts_of, plain_role, utf8
+from tracekit.common.scratch import Scratch
+from tracekit.content.messages import ROLES
+from tracekit.content.pieces import TOKEN_WEIGHT, Pieces, common_length, message_pieces, text_pieces, tools_pieces
 from tracekit.trace.history import Row, added_column
 from tracekit.wire.apis import APIS
-from tracekit.wire.apis.completions import PromptApi
 
 _TEXT_COLUMNS = ("tools", "options", "reply", "headers")
-# JSON and figures take twice the tokens of prose, byte for byte, so signs, digits and capitals weigh more.
-_BYTE_WEIGHTS = bytes(
-    6 if byte > 127 else 2 if chr(byte).islower() else 5 if byte == 32 else 8 if chr(byte).isalnum() else 10
-    for byte in range(256)
-)
-_TOKEN_WEIGHT = 14
-_EARLY_STARTS = list(accumulate(range(120), lambda at, _: at + max(at >> 5, 16), initial=0))
+_READ_COLUMNS = ("id", "api", "status", "input_tokens", "output_tokens", "base", "keep", "added", "tools", "options")
+_ROWS_IN_HAND = 64  # each holds its own copy of the tools
+# A past reply gets the length that the server counted for it, if its share by weight is within this factor of that.
+# Otherwise the count includes reasoning that was not sent back, or the app has rewritten the reply.
+_REPLY_TOLERANCE = 1.5
 
 
-class _Cut(NamedTuple):
-    """A message as pieces: a checksum and a weight for each."""
-
-    role: str
+class _Message(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    pieces: Pieces
     reply_to: int | None
-    sums: Sequence[int]
-    weights: Sequence[int]
 
 
-class _Message(NamedTuple):
-    """A message as blocks, and through `previous` the prompt up to it."""
+class _Prefix(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A prompt up to the end of one of its messages. The tools count as a message."""
 
-    previous: "_Message | None"
-    cut: _Cut
-    ids: Sequence[int]
-    tokens: Sequence[int]
-    depth: int
-    tokens_so_far: int
+    key: int | None  # in the table of prefixes
+    shorter: int | None  # the key of the prefix without the last message
+    last_message: _Message | None
+    last_block: int
+    messages: int
+    tokens: int
+    size: int  # in bytes, without the tools
 
 
-class _Prompt(NamedTuple):
-    last: _Message
-    tools: _Cut | None
+_EMPTY = _Prefix(None, None, None, 0, 0, 0, 0)
+
+
+class _Request(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    prompt: int | None  # a key in the table of prefixes
+    first_prefix: int | None  # the oldest that it builds on
+    tools: int | None  # a hash
     output_tokens: int | None
-    base: int | None
-    keep: int
-
-    @property
-    def added(self) -> list[_Message]:
-        return list(takewhile(lambda message: message.depth > self.keep, _back_from(self.last)))[::-1]
 
 
-class _Run(NamedTuple):
+class _KnownBlocks(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """Pieces that followed one another in a message, and the blocks that they became."""
 
-    sums: Sequence[int]
-    ids: Sequence[int]
-    tokens: Sequence[int]
+    hashes: list[int]
+    ids: list[int]
+    tokens: list[int]
+
+
+class _Encoded(NamedTuple):
+    keep: int
+    added: list[_Message]
+    ids: list[int]  # of the added messages' blocks
+    tokens: list[int]
 
 
 class BlockEncoder:
-    """Takes a trace's rows in order. Without a `scratch`, it holds them all in memory."""
+    """Takes a trace's rows in order. What it keeps of them in `scratch` is hashes and numbers."""
 
     def __init__(self, key: bytes, scratch: Scratch | None = None) -> None:
         self._key = hashlib.sha256(key).digest()
-        self._scratch = scratch = scratch or Scratch(sys.maxsize)
-        self._prompts = ScratchTable[_Prompt](scratch, _size, _split, _joined)
-        self._runs = ScratchTable[_Run](scratch, lambda run: 400 + 16 * len(run.sums))
+        scratch = scratch or Scratch()
+        self._requests = scratch.table(_Request)
+        self._prefixes = scratch.table(_Prefix)
+        self._known = scratch.table(_KnownBlocks)  # by the block before them and their first piece
+        self._prefix_keys = count()
 
     def convert(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The next rows, which have all the columns, without text."""
         has_text = rows["options"].is_not_null()
         if not has_text.any():
             return rows
-        self._scratch.settle()
-        converted = [self._convert(row) for row in rows.filter(has_text).iter_rows(named=True)]
-        messages = [message for _, added in converted for message in added]
+        with_text = rows.select(_READ_COLUMNS).filter(has_text)
+        encoded = [self._encode(row) for row in with_text.iter_rows(named=True, buffer_size=_ROWS_IN_HAND)]
+        messages = [message for row in encoded for message in row.added]
         added = added_column(
-            messages_per_row=[len(added) for _, added in converted],
+            messages_per_row=[len(row.added) for row in encoded],
             roles=ROLES,
-            role_of_message=np.array([ROLES.index(message.cut.role) for message in messages], np.int8),
-            blocks_per_message=[len(message.ids) for message in messages],
-            block_ids=np.fromiter(chain.from_iterable(message.ids for message in messages), np.int64),
-            block_tokens=np.fromiter(chain.from_iterable(message.tokens for message in messages), np.int64),
-            reply_to=pl.Series([message.cut.reply_to for message in messages], dtype=pl.Int64),
+            role_of_message=np.array([ROLES.index(message.pieces.role) for message in messages], np.int8),
+            blocks_per_message=[len(message.pieces.hashes) for message in messages],
+            block_ids=np.fromiter(chain.from_iterable(row.ids for row in encoded), np.int64),
+            block_tokens=np.fromiter(chain.from_iterable(row.tokens for row in encoded), np.int64),
+            reply_to=pl.Series([message.reply_to for message in messages], dtype=pl.Int64),
         )
-        place = (has_text.cum_sum().cast(pl.Int64) - 1).clip(0)
-        keep = pl.Series([keep or None for keep, _ in converted], dtype=pl.Int64).gather(place)
+        place = (has_text.cum_sum().cast(pl.Int64) - 1).clip(0)  # of each row among those with text
+        keep = pl.Series([row.keep or None for row in encoded], dtype=pl.Int64).gather(place)
         return rows.with_columns(
             *(pl.lit(None, pl.String).alias(name) for name in _TEXT_COLUMNS),
-            added=pl.when(has_text).then(added.gather(place)).otherwise("added"),
+            added=added if has_text.all() else pl.when(has_text).then(added.gather(place)).otherwise("added"),
             keep=pl.when(has_text).then(keep).otherwise("keep"),
             base=pl.when(~has_text | keep.is_not_null()).then("base"),
         )
 
     def convert_row(self, row: Row) -> dict[str, Any]:
-        keep, added = self._convert(row)
+        """One row of the linker's, where a message may have `pieces` in place of its `json`."""
+        keep, added, ids, tokens = self._encode(row)
+        blocks = [{"id": block, "tokens": length} for block, length in zip(ids, tokens, strict=True)]
         messages = [
-            {
-                "role": message.cut.role,
-                "blocks": [{"id": id, "tokens": n} for id, n in zip(message.ids, message.tokens, strict=True)],
-                "reply_to": message.cut.reply_to,
-            }
-            for message in added
+            {"role": message.pieces.role, "blocks": blocks[start:stop], "reply_to": message.reply_to}
+            for message, (start, stop) in zip(added, _spans(added), strict=True)
         ]
         content = {"base": row["base"] if keep else None, "keep": keep or None, "added": messages}
         return {**row, **content, **dict.fromkeys(_TEXT_COLUMNS)}
 
     def knows(self, request: int) -> bool:
-        """Whether a row can have this one as its base."""
-        return self._prompts.get(request) is not None
+        """Whether a row can have this one as its base. A scratch that forgets loses the oldest first."""
+        known = self._requests.get(request)
+        return known is not None and self._prefixes.get(known.first_prefix) is not None
 
     def keyed(self, numbers: Sequence[int], count: int = 1) -> Sequence[int]:
         """Ids that tell nothing of the numbers without the key."""
         return array("q", hashlib.shake_128(self._key + array("q", numbers).tobytes()).digest(8 * count))
 
-    def _convert(self, row: Row) -> tuple[int, list[_Message]]:
-        tools = None if row["tools"] is None else _cut_tools(row["tools"])
-        api = APIS[row["api"]]
-        bare = isinstance(api, PromptApi)
-        cuts = [_cut_json(sent["role"], sent["reply_to"], sent["json"], bare) for sent in row["added"] or ()]
-        last, base = None, self._prompts.get(row["base"])
-        if base:
-            last = base.last if row["keep"] is None else _first(base.last, row["keep"] + bool(base.tools))
-        same_tools = bool(base and base.tools == tools)
-        if not same_tools:
-            kept = [message.cut for message in _back_from(last)][::-1]
-            last, cuts = None, [*filter(None, [tools]), *kept[bool(base and base.tools) :], *cuts]
-        if not (last or cuts):  # a prompt of token ids, or of several strings
-            options = loads(row["options"])
-            cuts = [_cut("user", None, _as_text(options.get(api.messages_field, options)))]
-        total = row["input_tokens"]
-        # The kept messages give way where the count leaves no room for the new ones, or nothing can take up the rest.
-        while last and total is not None and (last.tokens_so_far + len(cuts) > total or not cuts):
-            if not cuts and last.tokens_so_far == total:
-                break
-            cuts.insert(0, last.cut)
-            last = last.previous
-        keep, added = last.depth if last else 0, []
-        ids, tokens = self._blocks(last, cuts, total, learn=row["status"] in ("ok", None))
-        for cut, (start, stop) in zip(cuts, _spans(cuts), strict=True):
-            depth, so_far = (last.depth, last.tokens_so_far) if last else (0, 0)
-            own = array("i", tokens[start:stop])
-            last = _Message(last, cut, array("q", ids[start:stop]), own, depth + 1, so_far + sum(own))
-            added.append(last)
-        assert last
-        self._prompts.put(row["id"], _Prompt(last, tools, row["output_tokens"], row["base"] if keep else None, keep))
-        return keep, added
+    def _encode(self, row: Row) -> _Encoded:
+        base, total = self._requests.get(row["base"]), row["input_tokens"]
+        tools = None if row["tools"] is None else tools_pieces(row["api"], row["tools"])
+        tools_hash = hash(tuple(tools.hashes)) if tools else None
+        kept = self._kept_prefix(base, row["keep"]) if base else _EMPTY
+        added = _own_messages(row, kept.size)
+        if base and base.tools != tools_hash:  # they stand near the start, so all that follows them is new
+            added = [message for message in self._messages_of(kept) if not message.pieces.is_tools] + added
+            kept = _EMPTY
+        if tools and kept is _EMPTY:
+            added = _with_tools(added, tools)
+        if kept is _EMPTY and not added:
+            added = [_Message(_unsplit_pieces(row), None)]
+        while kept.last_message and total is not None and not _can_add_up(kept.tokens, len(added), total):
+            added.insert(0, kept.last_message)
+            kept = self._shorter(kept)
 
-    def _blocks(
-        self, last: _Message | None, cuts: list[_Cut], total: int | None, *, learn: bool
-    ) -> tuple[list[int], list[int]]:
-        """Ids and lengths. New ids are a keyed hash of the id before them, their pieces and their lengths."""
-        sums, weights = [*chain(*(cut.sums for cut in cuts))], [*chain(*(cut.weights for cut in cuts))]
-        ids, tokens = [last.ids[-1] if last else 0], [last.tokens_so_far if last else 0]
-        known = 0
-        while known < len(sums) and (run := self._runs.get(self._run_key(ids[-1], sums[known]))):
-            same = sum(takewhile(bool, map(eq, run.sums, sums[known : known + len(run.sums)])))
-            ids += run.ids[:same]
-            tokens += run.tokens[:same]
-            known += same
-        left = round(sum(weights[known:]) / _TOKEN_WEIGHT) if total is None else total - sum(tokens)
-        forks = False
-        while known and (left < min(len(sums) - known, len(cuts)) or (left and known == len(sums))):
+        ids, tokens, first_new = self._blocks(kept, added, total)
+        if row["status"] in ("ok", None):  # any other count may be a guess
+            self._remember_blocks(kept.last_block, added, ids, tokens, first_new)
+        prefixes = self._remember_prefixes(kept, added, ids, tokens)
+        first_prefix = base.first_prefix if base and kept is not _EMPTY else prefixes[1].key
+        self._requests.put(row["id"], _Request(prefixes[-1].key, first_prefix, tools_hash, row["output_tokens"]))
+        return _Encoded(kept.messages, added, ids, tokens)
+
+    def _kept_prefix(self, base: _Request, keep: int | None) -> _Prefix:
+        if keep == 0:
+            return _EMPTY
+        prefix = self._prefixes.get(base.prompt) or _EMPTY
+        while keep is not None and prefix.messages > keep + (base.tools is not None):
+            prefix = self._shorter(prefix)
+        return prefix
+
+    def _shorter(self, prefix: _Prefix) -> _Prefix:
+        return self._prefixes.get(prefix.shorter) or _EMPTY
+
+    def _messages_of(self, prefix: _Prefix) -> list[_Message]:
+        messages = []
+        while prefix.last_message:
+            messages.append(prefix.last_message)
+            prefix = self._shorter(prefix)
+        return messages[::-1]
+
+    def _blocks(self, kept: _Prefix, added: list[_Message], total: int | None) -> tuple[list[int], list[int], int]:
+        """The id and the length of each added piece, and the place of the first that has never stood there before."""
+        hashes = [piece for message in added for piece in message.pieces.hashes]
+        weights = [weight for message in added for weight in message.pieces.weights]
+        ids, tokens = self._known_blocks(kept.last_block, hashes)
+        first_new = len(ids)
+        by_weight = round(sum(weights[first_new:]) / TOKEN_WEIGHT)
+        left = by_weight if total is None else total - kept.tokens - sum(tokens)
+        while ids and not _can_add_up(0, min(len(hashes) - len(ids), len(added)), left):
             ids.pop()
-            left, known, forks = left + tokens.pop(), known - 1, True
-        lengths = self._shares(cuts, weights, known, left)
-        ids = [*ids, *self.keyed([ids[-1], *sums[known:], *lengths], len(lengths))]
-        tokens = [*tokens[1:], *lengths]
-        for start, stop in _spans(cuts) if learn else ():
-            if (start := max(start, known + forks)) < stop:  # a piece keeps its first length
-                run = _Run(
-                    array("I", sums[start:stop]), array("q", ids[start + 1 : stop + 1]), array("i", tokens[start:stop])
-                )
-                self._runs.put(self._run_key(ids[start], sums[start]), run)
-        return ids[1:], tokens
+            left += tokens.pop()
+        if len(ids) < first_new:
+            first_new = len(ids) + 1  # the piece that gave way first keeps its earlier length for later rows
+        lengths = self._lengths(added, weights, len(ids), left)
+        before = ids[-1] if ids else kept.last_block
+        new_ids = self.keyed([before, *hashes[len(ids) :], *lengths], len(lengths))
+        return [*ids, *new_ids], tokens + lengths, first_new
 
-    def _run_key(self, id_before: int, first_sum: int) -> int:
-        """Keyed, since it goes to the disk as it is, and a checksum would give away a short piece."""
-        return self.keyed([id_before, first_sum])[0]
+    def _known_blocks(self, before: int, hashes: list[int]) -> tuple[list[int], list[int]]:
+        """The blocks of the first pieces, for as long as an earlier prompt had the same ones after block `before`."""
+        ids: list[int] = []
+        tokens: list[int] = []
+        while len(ids) < len(hashes) and (known := self._known.get(hash((before, hashes[len(ids)])))):
+            same = common_length(known.hashes, hashes[len(ids) : len(ids) + len(known.hashes)])
+            ids += known.ids[:same]
+            tokens += known.tokens[:same]
+            before = ids[-1]
+        return ids, tokens
 
-    def _shares(self, cuts: list[_Cut], weights: list[int], known: int, left: int) -> list[int]:
-        """The lengths of the pieces after the known ones. A reply is as long as the server said, if that can be."""
-        for cut, (start, stop) in zip(cuts[:-1], _spans(cuts), strict=False):
-            if start == known and cut.reply_to is not None and (echoed := self._prompts.get(cut.reply_to)):
-                said, own, rest = echoed.output_tokens or 0, weights[start:stop], weights[stop:]
-                fair = left * sum(own) / sum(weights[start:])
-                if fair / 1.5 <= said <= fair * 1.5 and left - said >= (left - fair) / 2:
-                    return _shared(said, own) + _shared(left - said, rest)
-        return _shared(left, weights[known:])
+    def _lengths(self, added: list[_Message], weights: list[int], first: int, tokens: int) -> list[int]:
+        """Shares the tokens among the pieces from `first` on."""
+        for message, (start, stop) in zip(added[:-1], _spans(added), strict=False):
+            if start == first and (replied := self._requests.get(message.reply_to)):
+                counted, own, later = replied.output_tokens or 0, weights[start:stop], weights[stop:]
+                by_weight = tokens * sum(own) / sum(weights[start:])
+                is_close = by_weight / _REPLY_TOLERANCE <= counted <= by_weight * _REPLY_TOLERANCE
+                leaves_enough = tokens - counted >= (tokens - by_weight) / 2
+                if is_close and leaves_enough:
+                    return _shares(counted, own) + _shares(tokens - counted, later)
+        return _shares(tokens, weights[first:])
+
+    def _remember_blocks(
+        self, before: int, added: list[_Message], ids: list[int], tokens: list[int], first_new: int
+    ) -> None:
+        for message, (start, stop) in zip(added, _spans(added), strict=True):
+            if (first := max(start, first_new)) < stop:
+                hashes = message.pieces.hashes[first - start :]
+                key = hash((ids[first - 1] if first else before, hashes[0]))
+                self._known.put(key, _KnownBlocks(hashes, ids[first:stop], tokens[first:stop]))
+
+    def _remember_prefixes(
+        self, kept: _Prefix, added: list[_Message], ids: list[int], tokens: list[int]
+    ) -> list[_Prefix]:
+        """Gives the kept prefix, and then one for each added message."""
+        prefixes = [kept]
+        for message, (start, stop) in zip(added, _spans(added), strict=True):
+            shorter, key = prefixes[-1], next(self._prefix_keys)
+            prefix = _Prefix(
+                key,
+                shorter.key,
+                message,
+                last_block=ids[stop - 1],
+                messages=shorter.messages + 1,
+                tokens=shorter.tokens + sum(tokens[start:stop]),
+                size=shorter.size + (0 if message.pieces.is_tools else message.pieces.size),
+            )
+            self._prefixes.put(key, prefix)
+            prefixes.append(prefix)
+        return prefixes
 
 
-def _shared(tokens: int, weights: list[int]) -> list[int]:
+def _own_messages(row: Row, offset: int) -> list[_Message]:
+    messages = []
+    for sent in row["added"] or ():
+        pieces = sent.get("pieces") or message_pieces(row["api"], sent["role"], sent["json"], offset)
+        messages.append(_Message(pieces, sent["reply_to"]))
+        offset += pieces.size
+    return messages
+
+
+def _with_tools(messages: list[_Message], tools: Pieces) -> list[_Message]:
+    """Most chat templates put the tools after the system prompt, and before all else."""
+    place = 1 if messages and messages[0].pieces.role == "system" else 0
+    return [*messages[:place], _Message(tools, None), *messages[place:]]
+
+
+def _unsplit_pieces(row: Row) -> Pieces:
+    """For a prompt of token ids, or of several strings."""
+    options = loads(row["options"])
+    return text_pieces(dumps(APIS[row["api"]].unsplit_prompt(options) or options).decode())
+
+
+def _can_add_up(fixed_tokens: int, new_messages: int, total: int) -> bool:
+    """Each new message needs a token at least, and without any there is nothing to take up a difference."""
+    return fixed_tokens + new_messages <= total if new_messages else fixed_tokens == total
+
+
+def _shares(tokens: int, weights: list[int]) -> list[int]:
+    """Whole numbers in proportion to the weights, which add up to `tokens` exactly."""
     whole = sum(weights)
-    return [b - a for a, b in pairwise([0, *((tokens * upto + whole // 2) // whole for upto in accumulate(weights))])]
+    ends = [(tokens * so_far + whole // 2) // whole for so_far in accumulate(weights)]
+    return [end - start for start, end in pairwise([0, *ends])]
 
 
-def _spans(cuts: list[_Cut]) -> Iterable[tuple[int, int]]:
-    return pairwise(accumulate((len(cut.sums) for cut in cuts), initial=0))
-
-
-def _back_from(last: _Message | None) -> Iterator[_Message]:
-    while last:
-        yield last
-        last = last.previous
-
-
-def _first(last: _Message | None, messages: int) -> _Message | None:
-    return next((message for message in _back_from(last) if message.depth <= messages), None)
-
-
-def _size(prompt: _Prompt) -> int:
-    return 200 + sum(600 + 18 * len(message.ids) for message in prompt.added)
-
-
-def _split(prompt: _Prompt) -> tuple[int | None, object]:
-    return prompt.base, ([message[1:] for message in prompt.added], *prompt[1:])
-
-
-def _joined(base: _Prompt | None, values: tuple[Any, ...]) -> _Prompt:
-    added, *rest, keep = values
-    last = _first(base.last, keep) if base else None
-    for message in added:
-        last = _Message(last, *message)
-    return _Prompt._make([last, *rest, keep])
-
-
-@lru_cache(maxsize=64)
-def _cut_json(role: str, reply_to: int | None, json: str, bare: bool) -> _Cut:
-    return _cut(role, reply_to, loads(json), bare=bare)
-
-
-@lru_cache(maxsize=64)
-def _cut_tools(json: str) -> _Cut:
-    return _cut("system", None, _as_text(loads(json)))
-
-
-def _cut(role: str, reply_to: int | None, message: Any, *, bare: bool = False) -> _Cut:
-    role, sums, weights = plain_role(role), array("I"), array("H")
-    for is_media, run in groupby(parts_of(message), lambda part: part.kind == "media"):
-        if is_media:
-            pieces = [utf8(part.text) for part in run]
-            weights.extend([MEDIA_TOKENS * _TOKEN_WEIGHT] * len(pieces))
-        else:
-            text = utf8("".join(part.text for part in run))
-            pieces = [text[start:stop] for start, stop in _bounds(len(text))]
-            weights.extend(sum(piece.translate(_BYTE_WEIGHTS)) for piece in pieces)
-        sums.extend(map(crc32, pieces))
-    if not sums:
-        sums, weights = array("I", [0]), array("H", [1])
-    if not bare:
-        sums[0] ^= ROLES.index(role) + 1
-        weights[0] += MESSAGE_TOKENS * _TOKEN_WEIGHT
-    return _Cut(role, reply_to, sums, weights)
-
-
-def _bounds(size: int) -> Iterable[tuple[int, int]]:
-    """Pieces begin at 16 bytes and grow with their offset, so the prefix that two messages share is found to 3%."""
-    starts = chain(_EARLY_STARTS[: bisect_left(_EARLY_STARTS, size)], range(_EARLY_STARTS[-1] + 256, size, 256))
-    return pairwise(chain(starts, [size]))
-
-
-def _as_text(value: Any) -> str:
-    """Without the cache markers that move from tool to tool."""
-    items = value if isinstance(value, list) else [value]
-    unmarked = [
-        {k: v for k, v in item.items() if k != "cache_control"} if type(item) is dict else item for item in items
-    ]
-    return dumps(unmarked).decode()
+def _spans(messages: list[_Message]) -> list[tuple[int, int]]:
+    """Where each message's pieces begin and end among all of theirs."""
+    spans, start = [], 0
+    for message in messages:
+        stop = start + len(message.pieces.hashes)
+        spans.append((start, stop))
+        start = stop
+    return spans

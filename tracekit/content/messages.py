@@ -16,7 +16,6 @@ MESSAGE_TOKENS = 4  # what a chat template puts around a message
 CountTokens = Callable[[str], float]
 
 ROLES = ["system", "user", "assistant", "tool"]
-_ALIASES = {"developer": "system", "instructions": "system", "function": "tool"}
 _MEDIA = re.compile(r"image|audio|video|file\b|document|screenshot")
 _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
 _DEEPEST = 32
@@ -27,28 +26,6 @@ class Part(NamedTuple):
     text: str
     call_id: str = ""
     arguments: Any = None
-
-
-class Fingerprint(NamedTuple):
-    """Enough of a message to know it again within one process, and none of its text."""
-
-    role: str
-    digest: int  # 0 if it says nothing
-    chars: int
-    call_ids: tuple[str, ...]
-    tokens: float  # an estimate
-
-    def then(self, later: "Fingerprint") -> "Fingerprint":
-        """Two items of one reply as one, since APIs differ in whether text and calls share a message."""
-        digest, chars, tokens = self.digest + later.digest, self.chars + later.chars, self.tokens + later.tokens
-        return Fingerprint(self.role, digest, chars, self.call_ids + later.call_ids, tokens)
-
-
-NO_REPLY = Fingerprint("assistant", 0, 0, (), 0)
-
-
-def plain_role(role: str) -> str:
-    return role if role in ROLES else _ALIASES.get(role, "user")
 
 
 def utf8(text: str) -> bytes:
@@ -92,35 +69,6 @@ def tools_text(tools: list[Tool | Other]) -> str:
     return dumps([tool for tool in listed if tool is not None]).decode()
 
 
-def parts_of(content: Any, depth: int = 0) -> Iterator[Part]:
-    """Text, tool calls and media in order, without reasoning, cache markers and an SDK's extra fields."""
-    if isinstance(content, str):
-        yield Part("text", content)
-    elif isinstance(content, list) and depth < _DEEPEST:
-        for item in content:
-            yield from parts_of(item, depth + 1)
-    elif isinstance(content, dict) and depth < _DEEPEST:
-        kind = string(content.get("type"))
-        if len(content) == 2 and "role" in content and isinstance(content.get("content"), str):  # nearly all
-            yield Part("text", content["content"])
-        elif "role" in content or kind.endswith(("_result", "_output")):
-            inner = [content.get(name) for name in ("content", "output", "refusal", "tool_calls")]
-            yield from parts_of(inner, depth + 1)
-            if isinstance(content.get("function_call"), dict):
-                yield _call(content["function_call"], "")
-        elif isinstance(called := content.get("function") or content.get("custom"), dict):
-            yield _call(called, content.get("id"))
-        elif kind.endswith(("tool_use", "function_call", "tool_call")):
-            yield _call(content, content.get("call_id") or content.get("id"))
-        elif "thinking" in kind or "reasoning" in kind:
-            return
-        elif isinstance(text := content.get("text", content.get("refusal")), str):
-            yield Part("text", text)
-        else:
-            bare = _canonical({name: value for name, value in content.items() if name != "cache_control"})
-            yield Part("media" if _MEDIA.search(kind) else "text", dumps(bare).decode())
-
-
 def _call(call: dict[str, Any], call_id: object) -> Part:
     arguments = call.get("arguments") or call.get("input") or {}
     if isinstance(arguments, str):
@@ -144,24 +92,8 @@ def visible_text(role: str, parts: list[Part]) -> str:
     return text.rpartition("</think>")[2] if role == "assistant" else text
 
 
-def fingerprint_of(role: str, message: Any, count: CountTokens) -> Fingerprint:
-    return _fingerprint(plain_role(role), list(parts_of(message)), count)
-
-
-def fingerprint(message: Message, count: CountTokens) -> Fingerprint:
-    return _fingerprint(message.role, shown(message), count)
-
-
-def _fingerprint(role: str, parts: list[Part], count: CountTokens) -> Fingerprint:
-    text = "".join(visible_text(role, parts).split())
-    said = [text, *(part.text for part in parts if part.kind != "text")]
-    return Fingerprint(
-        role,
-        sum(hash((role, piece)) for piece in said if piece),
-        sum(map(len, said)),
-        tuple(part.call_id for part in parts if part.kind == "call"),
-        sum(MEDIA_TOKENS if part.kind == "media" else count(part.text) for part in parts),
-    )
+def estimated_tokens(parts: list[Part], count: CountTokens) -> float:
+    return sum([MEDIA_TOKENS if part.kind == "media" else count(part.text) for part in parts])
 
 
 def words_of(text: str) -> list[str]:

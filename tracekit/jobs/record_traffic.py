@@ -120,6 +120,8 @@ def _seal(recording: Recording, journal: Path, path: Path, origin: dict[str, obj
     journal.unlink()
     if unrecorded := recording.proxy.unrecorded.counts + Counter(recording.tally.without_prompt):
         notice(unrecorded_summary(unrecorded))
+    if credentials := sorted(recording.tally.credentials):
+        notice(f"Left out the credentials in {', '.join(credentials)}.")
     if resent := recording.proxy.resent:
         notice(f"Requests sent again, as the upstream closed a kept connection without answering: {resent:,}.")
     if not rows.height:

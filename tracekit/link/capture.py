@@ -2,23 +2,21 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from tracekit.common.jsonio import Json, loads
+from tracekit.common.jsonio import loads
 from tracekit.link.call import Call
 from tracekit.link.replies import RecordedReply, decoded
 from tracekit.trace.schema import FEATURE_HEADERS
 from tracekit.wire.apis import APIS
-from tracekit.wire.reply import string
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
-
+_PARENT_AGENT_HEADERS = ("x-claude-code-parent-agent-id", "x-codex-parent-thread-id")
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
 _TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
-_PROMPT_FIELDS = ("input_ids", "previous_response_id")
 
 
 class Capture(msgspec.Struct, gc=False):
@@ -47,15 +45,17 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
         body = loads(b"".join(decoded(capture.body, headers.get("content-encoding", ""))))
     except ValueError:
         raise ValueError("its body is not JSON, or is too deep or too large") from None
-    if not isinstance(body, dict) or all(body.get(name) is None for name in (api.messages_field, *_PROMPT_FIELDS)):
+    if not isinstance(body, dict) or not api.is_call(body):
         return None
-    body.pop("api_key", None)  # where some gateways take the provider's key
 
     timed = timed or RecordedReply(capture)
     reader, first_ns = timed.reader, timed.first_token_ns if capture.reply_ns else None
     reply = reader.reply
+    status: str | None
     if capture.http_status and 300 <= capture.http_status < 500:
         status = "rejected"
+    elif reply.is_queued:
+        status = None  # the server answers later, on a route that is not recorded
     elif not reader.fault():
         status = "ok"  # SDKs hang up as soon as they have read the end
     else:
@@ -65,18 +65,19 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
     if output_tokens is None and (has_reply or status == "cancelled"):
         output_tokens = reply.estimated_output_tokens()
 
-    session = _session(headers, body, session_header)
-    agent = next((headers[name] for name in _AGENT_HEADERS if name in headers), None)
+    session = _session(headers, session_header) or api.session_of(body)
+    agent, parent_agent = _first(headers, _AGENT_HEADERS), _first(headers, _PARENT_AGENT_HEADERS)
+    if session and not _first(headers, [(session_header or "").lower()]) and (parent := _parent_session(headers)):
+        session, agent, parent_agent = parent, session, parent  # the linker finds the topmost
+    end_ns = timed.end_ns if status == "ok" and capture.reply_ns else capture.end_ns
     traceparent = _TRACEPARENT.match(headers.get("traceparent", ""))
-    metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
-    users = (body.get("user"), body.get("safety_identifier"), body.get("prompt_cache_key"), metadata.get("user_id"))
     return Call(
         api=api.name,
         body=body,
         headers={name: headers[name] for name in FEATURE_HEADERS if name in headers},
         reply=reply.messages() if has_reply else (),
         start_ns=capture.start_ns,
-        end_ns=timed.end_ns if status == "ok" and capture.reply_ns else capture.end_ns,
+        end_ns=None if reply.is_queued else end_ns,
         status=status,
         ttft_ns=None if first_ns is None else first_ns - capture.start_ns,
         input_tokens=reply.input_tokens,
@@ -86,18 +87,27 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
         response_id=reply.response_id,
         session=session,
         agent=None if agent == session else agent,
+        parent_agent=parent_agent,
         trace=headers.get("x-litellm-trace-id") or (traceparent[1] if traceparent else None),
-        caller=next(filter(None, map(string, users)), capture.connection) or None,
+        caller=api.caller_of(body) or capture.connection or None,
         retry=headers.get("x-stainless-retry-count", "0") not in ("0", ""),
     )
 
 
-def _session(headers: Mapping[str, str], body: Json, own_header: str | None) -> str | None:
+def _session(headers: Mapping[str, str], own_header: str | None) -> str | None:
     if own_header and (value := headers.get(own_header.lower())):
         if _SECRET_NAME.search(own_header.lower()):
             return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
         return value
-    vendors = (name for name in headers if name.startswith("x-") and name.endswith("-session-id"))
-    named = (headers.get(name) for name in (*_SESSION_HEADERS, *vendors) if not _SECRET_NAME.search(name))
-    in_body = (string(body.get(name)) for name in ("session_id", "conversation"))
-    return next(filter(None, (*named, *in_body)), None)
+    vendors = [name for name in headers if name.startswith("x-") and name.endswith("-session-id")]
+    own = [name for name in vendors if "parent" not in name and not _SECRET_NAME.search(name)]
+    return _first(headers, [*_SESSION_HEADERS, *own])
+
+
+def _parent_session(headers: Mapping[str, str]) -> str | None:
+    """opencode gives each sub-agent a session of its own, and names its lead's."""
+    return _first(headers, [name for name in headers if name.endswith("-parent-session-id")])
+
+
+def _first(headers: Mapping[str, str], names: Iterable[str]) -> str | None:
+    return next(filter(None, map(headers.get, names)), None)

@@ -1,78 +1,75 @@
-"""The linker's memory: requests under the keys by which a later one may come asking for them."""
+"""The linker's memory: requests, under the keys by which a later one may come asking for them.
 
+It can go to the disk, so it holds hashes and numbers only, apart from the session's name.
+"""
+
+from array import array
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
-from typing import Any, NamedTuple
 
-import numpy as np
+import msgspec
 
-from tracekit.common.scratch import Scratch, ScratchTable
-from tracekit.common.units import SECOND
-from tracekit.content.messages import Fingerprint
+from tracekit.common.scratch import Scratch
+from tracekit.link.fingerprint import Fingerprint
 
-_MOST_CANDIDATES = 256
+_MOST_CANDIDATES = 256  # under one key; more would slow every request that sends a common prompt
 _MOST_FILED = 20_000  # under one key, such as that of a prompt that everyone sends
-_QUOTE_SLOTS = 1 << 20
-_MINUTE = 60 * SECOND
+_ID_BYTES = 8
 
 
-class Sent(NamedTuple):
-    """One message of a prompt."""
-
-    role: str
-    exact: int  # a hash of its JSON
-    fingerprint: Fingerprint
-    reply_to: int | None = None
-    json: bytes | None = None  # kept only where the server holds the conversation
-    chars: int = 0  # of a piece of a prompt that is one string
-
-
-class Quote(NamedTuple):
+class Quote(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A passage of a reply that may turn up inside another prompt."""
 
     opening: int  # a hash of its first words
     words: int
     digest: int
-    is_argument: bool
+    is_argument: bool  # of a tool call, so that a prompt with it is a sub-agent's
 
 
-@dataclass(slots=True, eq=False)
-class Seen:
-    """A request that later ones may continue."""
+class LinkedRequest(msgspec.Struct, gc=False, array_like=True):
+    """A request that later ones may continue. It is not changed once it is in the index."""
 
-    messages: list[Sent]
     id: int
     api: str
     start_ns: int
+    output_ns: int  # when its reply began, or else its start
     end_ns: int | None
     status: str | None
-    hint: str | None
-    caller: str | None
+    named_session: int  # these three are hashes of what the call said, or 0
+    agent: int
+    caller: int
     reply: Fingerprint
+    has_reply: bool  # False if there was none, or a log does not have it
     session: str = ""
-    parents: dict[int, int | None] = field(default_factory=dict)  # when each ended
-    continues: int | None = None
-    is_trimmed: bool = False  # so that another with the same prompt need not have the same past
-    opener: tuple[int, int] | None = None  # the id and start of its conversation's first request, if that has no parent
-    correction: float = 0.0  # the tokens counted by the server, less those estimated
-    items: tuple[Sent, ...] = ()  # the reply, where a later prompt is put together from it or cut at it
+    parents: dict[int, int | None] = {}  # when each ended
+    continues: int | None = None  # the turn before it
+    conversation: int = 0  # the id of the first of those turns
+    conversation_start_ns: int = 0
+    lead: int = 0  # for a sub-agent, the key under which its lead looks for finished ones
+    spawned_by: int | None = None  # the request that started it, where content shows that
+    answer: Quote | None = None  # a sub-agent's, however short
     quotes: tuple[Quote, ...] = ()
-    lead: int | None = None  # the request whose tool calls began this sub-agent
-    base: int | None = None  # the request whose first `keep` messages it shares
-    keep: int = 0
-    is_waiting: bool = True
+    correction: float = 0.0  # the tokens counted by the server, less those estimated
+    is_trimmed: bool = False  # so that another with the same prompt need not have the same past
+    is_waiting: bool = True  # until a later turn continues it
     is_forgotten: bool = False
 
     @property
     def done_ns(self) -> int:
         return self.start_ns if self.end_ns is None else self.end_ns
 
-    @property
-    def size(self) -> int:
-        """Roughly, in bytes."""
-        own = sum(300 + len(sent.json or b"") for sent in (*self.messages[self.keep :], *self.items))
-        return 900 + 200 * len(self.quotes) + 8 * len(self.messages) + own
+
+class PastPrompt(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """Apart from its request, since few candidates get far enough to need it."""
+
+    messages: list[int] = []  # hashes of their JSON
+    turns: list[int] = []  # their digests
+    replied_by: list[int | None] = []  # for each turn, the request whose reply it is
+    reply_items: list[int] = []  # hashes of their JSON, where a later prompt is made of them
+    pieces: list[tuple[str, int]] = []  # for a prompt of one string, each message's role and length
+    reply_length: int = 0  # and the reply's, without the whitespace around it
+
+
+_FORGOTTEN_PROMPT = PastPrompt()
 
 
 def key(*parts: Hashable) -> int:
@@ -80,88 +77,68 @@ def key(*parts: Hashable) -> int:
 
 
 class RequestIndex:
-    """A request waits until one continues it. It can still be found then, in case another branches from it."""
+    """A request can still be found after it has been continued, in case another turn branches from it."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._requests = ScratchTable[Seen](scratch, attrgetter("size"), _split, _joined)
-        self._ids = ScratchTable[list[int]](scratch, lambda ids: 200 + 8 * len(ids))  # by key, in order of filing
-        # By a quote's opening, the last minute in which one was said. It spares a look-up for each word of a prompt.
-        self._quoted_minute = np.full(_QUOTE_SLOTS, -(1 << 31), np.int32)
+        self._requests = scratch.table(LinkedRequest)
+        self._prompts = scratch.table(PastPrompt)
+        self._filed = scratch.table(bytes)  # by key, an array of ids in order of filing
 
-    def add(self, seen: Seen, keys: Iterable[int]) -> None:
-        self._requests.put(seen.id, seen)
+    def add(self, request: LinkedRequest, prompt: PastPrompt, keys: Iterable[int]) -> None:
+        self._prompts.put(request.id, prompt)
+        self._requests.put(request.id, request)
         for name in keys:
-            self.file(seen, name)
-        for slot in (quote.opening % _QUOTE_SLOTS for quote in seen.quotes):
-            self._quoted_minute[slot] = max(self._quoted_minute[slot], seen.done_ns // _MINUTE)
+            self.file(request, name)
 
-    def file(self, seen: Seen, name: int) -> None:
-        ids = self._ids.get(name) or []
-        ids.append(seen.id)
-        if len(ids) > _MOST_FILED:
-            del ids[0]
-        self._ids.put(name, ids)
+    def file(self, request: LinkedRequest, name: int) -> None:
+        ids = (self._filed.get(name) or b"") + array("q", [request.id]).tobytes()
+        self._filed.put(name, ids[-_MOST_FILED * _ID_BYTES :])
 
-    def unfile(self, seen: Seen, name: int) -> None:
-        if seen.id in (ids := self._ids.get(name) or []):
-            ids.remove(seen.id)
-            self._ids.put(name, ids)
+    def unfile(self, request: LinkedRequest, name: int) -> None:
+        if request.id in (ids := array("q", self._filed.get(name) or b"")):
+            ids.remove(request.id)
+            self._filed.put(name, ids.tobytes())
 
-    def get(self, request: int | None) -> Seen | None:
-        seen = self._requests.get(request)
-        return None if seen is None or seen.is_forgotten else seen
+    def get(self, request_id: int | None) -> LinkedRequest | None:
+        request = self._requests.get(request_id)
+        return None if request is None or request.is_forgotten else request
 
-    def all_under(self, name: int) -> list[Seen]:
-        return [seen for seen in map(self.get, self._ids.get(name) or ()) if seen]
+    def prompt_of(self, request: LinkedRequest) -> PastPrompt:
+        return self._prompts.get(request.id) or _FORGOTTEN_PROMPT
 
-    def before(self, later: Seen, name: int) -> list[Seen]:
-        """The requests under a key that arrived earlier, and that no session's name keeps apart from this one.
-
-        The waiting ones come first, and of each kind the newest.
-        """
-        if not (ids := self._ids.get(name)):
+    def under(self, name: int) -> list[LinkedRequest]:
+        """The requests under a key. The waiting ones come first, and of each kind the newest."""
+        if not (filed := self._filed.get(name)):
             return []
-        waiting: list[Seen] = []
-        continued: list[Seen] = []
+        ids = array("q", filed)
+        waiting: list[LinkedRequest] = []
+        continued: list[LinkedRequest] = []
         for at in reversed(range(len(ids))):
-            seen = self.get(ids[at])
-            if seen and (seen.is_waiting or len(continued) < _MOST_CANDIDATES):
-                (waiting if seen.is_waiting else continued).append(seen)
+            request = self.get(ids[at])
+            if request and request.is_waiting:
+                waiting.append(request)
                 if len(waiting) == _MOST_CANDIDATES:
                     break
+            elif request and len(continued) < _MOST_CANDIDATES:
+                continued.append(request)
             else:
                 del ids[at]
-                self._ids.put(name, ids)
+        if len(ids) * _ID_BYTES < len(filed):
+            self._filed.put(name, ids.tobytes())
+        return waiting + continued
+
+    def before(self, later: LinkedRequest, name: int) -> list[LinkedRequest]:
+        """Of those, the ones that arrived earlier, and that no session's name keeps apart from `later`."""
+        session = later.named_session
         return [
-            seen
-            for seen in waiting + continued
-            if seen.id < later.id and (seen.hint == later.hint or not (seen.hint and later.hint))
+            request
+            for request in self.under(name)
+            if request.id < later.id and (not session or request.named_session in (session, 0))
         ]
 
-    def may_be_quoted(self, openings: Iterable[int], since_ns: int) -> list[tuple[int, int]]:
-        """The openings, with their places, less most of those that no reply has had since then."""
-        hashes = np.fromiter(openings, np.int64)
-        (places,) = (self._quoted_minute[hashes % _QUOTE_SLOTS] >= since_ns // _MINUTE).nonzero()
-        return list(zip(places.tolist(), hashes[places].tolist(), strict=True))
+    def mark_continued(self, request: LinkedRequest) -> None:
+        self._requests.put(request.id, msgspec.structs.replace(request, is_waiting=False))
 
-    def mark_continued(self, seen: Seen) -> None:
-        seen.is_waiting = False
-        self._requests.put(seen.id, seen)
-
-    def forget(self, request: int) -> None:
-        if seen := self.get(request):
-            seen.is_forgotten = True
-            self._requests.put(request, seen)
-
-
-_values_of = attrgetter(*(each.name for each in fields(Seen) if each.name != "messages"))
-
-
-def _split(seen: Seen) -> tuple[int | None, object]:
-    return seen.base, (seen.messages[seen.keep :], *_values_of(seen))
-
-
-def _joined(base: Seen | None, values: tuple[Any, ...]) -> Seen:
-    seen = Seen(*values)
-    seen.messages[:0] = base.messages[: seen.keep] if base else ()
-    return seen
+    def forget(self, request_id: int) -> None:
+        if request := self.get(request_id):
+            self._requests.put(request_id, msgspec.structs.replace(request, is_forgotten=True))

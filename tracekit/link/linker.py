@@ -1,59 +1,97 @@
 """Finds the conversations in a stream of calls, and makes a trace's rows of them.
 
-A row can say something new of earlier ones: `retries` names the attempt that it replaces, and `adopts` the
-requests that turn out to have been its sub-agents. `assemble` applies both.
+For each call the linker reads the prompt (prompt.py), finds the turn that it continues (match.py) and the replies that
+it quotes (quotes.py), and settles its parents (parents.py). The row stores only the messages that its parent lacked:
+
+    call  prompt                 reply   parents  base  keep  added
+    0     system, q1             a1      -        -     -     system, q1
+    1     system, q1, a1, q2     a2      0        0     2     a1 (the reply to 0), q2
+    2     system, a2, q3         a3      1        1     1     a2 (the reply to 1), q3     The app trimmed its history.
+
+A row can say something new of earlier ones: `retries` names the attempt that it replaces, and `adopts` the requests
+that turn out to have been its sub-agents. assemble.py applies both.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import reduce
 from typing import Any
 
 import polars as pl
 
-from tracekit.common.jsonio import dumps, storable
+from tracekit.common.jsonio import loads
 from tracekit.common.limits import MAX_TOKENS
 from tracekit.common.scratch import Scratch
-from tracekit.content.messages import NO_REPLY, CountTokens, Fingerprint, tokens_by_length
-from tracekit.link.assemble import assemble, frame_of
+from tracekit.content.messages import CountTokens, shown, tokens_by_length
+from tracekit.content.pieces import common_length
+from tracekit.link import parents as placing
 from tracekit.link.call import Call
-from tracekit.link.index import RequestIndex, Seen, Sent, key
-from tracekit.link.match import History, Match, continued, quoted, quotes_in
-from tracekit.link.prompt_reader import PromptReader, expanded, words_in
+from tracekit.link.fingerprint import NO_REPLY, Fingerprint, fingerprint_of
+from tracekit.link.index import LinkedRequest, PastPrompt, RequestIndex, key
+from tracekit.link.journal import Journal, JournalWriter, temporary_journal
+from tracekit.link.match import History, Match, TurnFinder, keys_for_next_turn, reply_key
+from tracekit.link.prompt import PromptReader, Texts, WholePrompt
+from tracekit.link.quotes import NewWords, QuoteFinder, answer_in, quotes_in
+from tracekit.link.split import SplitCall, split_call
+from tracekit.link.spool import CallSpool
 from tracekit.wire.apis import APIS
-from tracekit.wire.apis.completions import PromptApi
-from tracekit.wire.reply import string
 
 __all__ = ["Call", "Linker", "link_calls"]
 
 _ANSWERED = ("ok", "cancelled", None)
+# Chat apps have a title written beside a conversation's first turn, and nothing waits for that.
+_ASKS_FOR_TITLE = re.compile(r"(?is).{0,200}\b(title generat|(generate|write|create)\b[^.\n]{0,40}\btitle\b)")
 
 
-def link_calls(calls: Iterable[Call], count_tokens: CountTokens = tokens_by_length) -> pl.DataFrame:
-    """A trace from calls in any order. Ids are their places in order of start, and time begins at the first."""
+def link_calls(
+    calls: Iterable[Call],
+    count_tokens: CountTokens = tokens_by_length,
+    *,
+    from_zero: bool = True,
+    credentials: set[str] | None = None,
+) -> pl.DataFrame:
+    """A trace from calls in any order. Ids are their places in order of start.
 
-    def rows() -> Iterator[dict[str, Any]]:
-        with closing(Scratch()) as scratch:
-            linker = Linker(scratch, count_tokens)
-            for number, call in enumerate(sorted(calls, key=lambda call: call.start_ns)):
-                yield linker.add(call, number)
-                scratch.settle()
+    The calls wait in a temporary file, so give them one by one. One whose body has only a model gives a row of lengths
+    alone. The names of the fields that held credentials, which are left out, are added to `credentials`.
+    """
+    with temporary_journal() as file:
+        _link_into(JournalWriter(file), calls, count_tokens, credentials)
+        return Journal(file, "the log", from_zero=from_zero).frame()
 
-    return assemble(frame_of(rows()))
+
+def _link_into(journal: JournalWriter, calls: Iterable[Call], count: CountTokens, credentials: set[str] | None) -> None:
+    with closing(Scratch()) as scratch, closing(CallSpool()) as spool:
+        linker = Linker(scratch, count, credentials=credentials)
+        for call in calls:
+            spool.add(*split_call(call, count, linker.credentials))
+        for number, (split, texts) in enumerate(spool.in_order_of_start()):
+            journal.append(linker.add_split(split, texts, number))
 
 
 class Linker:
-    """Takes calls in order of start or of end. A row's base is one that `can_be_base` allows."""
+    """Takes calls in order of start or of end.
+
+    A row's base is one that `can_be_base` allows. Without `keep_text`, no text or name goes to `scratch`, sessions'
+    names are hashed, and a message that the server keeps has `pieces` in place of its `json`.
+    """
 
     def __init__(
         self,
         scratch: Scratch,
         count_tokens: CountTokens = tokens_by_length,
         can_be_base: Callable[[int], bool] = lambda _: True,
+        *,
+        keep_text: bool = True,
+        credentials: set[str] | None = None,
     ) -> None:
-        self._index, self._can_be_base = RequestIndex(scratch), can_be_base
-        self._reader = PromptReader(self._index, scratch, count_tokens)
+        self.credentials = set[str]() if credentials is None else credentials  # the fields left out, by name
+        self._count, self._can_be_base, self._keep_text = count_tokens, can_be_base, keep_text
+        self._index = RequestIndex(scratch)
+        self._reader = PromptReader(self._index, scratch, count_tokens, self.credentials, keep_text=keep_text)
+        self._quotes = QuoteFinder(self._index)
 
     def forget(self, number: int) -> None:
         """No later row will build on this one."""
@@ -61,208 +99,235 @@ class Linker:
 
     def add(self, call: Call, number: int) -> dict[str, Any]:
         """The call's row. `number` is its id, and rises with the time of arrival."""
-        api, reader = APIS[call.api], self._reader
-        messages, tools, options = api.split(call.body)
-        tools = None if tools is None else dumps(tools).decode()
-        text = messages[0] if messages and isinstance(api, PromptApi) else None
-        items = [
-            reader.piece("assistant", item.strip()) if isinstance(item, str) else reader.sent("assistant", item)
-            for item in call.reply
-        ]
-        reply = reduce(Fingerprint.then, (item.fingerprint for item in items), NO_REPLY)
-        times = call.start_ns, call.end_ns
-        seen = Seen([], number, api.name, *times, call.status, call.session, call.caller, reply)
+        split, texts = split_call(call, self._count, self.credentials)
+        return self.add_split(split, texts.__getitem__, number)
 
-        prompt = reader.cut(seen, text) if text else [reader.sent(api.role(sent), sent) for sent in messages]
-        previous = self._previous(seen, string(options.get("previous_response_id")))
-        seen.messages = prompt = expanded(previous, prompt) if previous else prompt
-        history = History(prompt)
-        match = Match(previous, None) if previous else continued(self._index, seen, history)
-        attempt = self._attempt(seen, history) if call.retry else None
-        if attempt and match and (same := self._index.get(attempt.continues)):
-            match = Match(same, match.echo)
-        words = words_in(self._new_messages(seen, history, match))
-        related, adopts = self._place(seen, call, match, words, attempt)
+    def add_split(self, call: SplitCall, texts: Texts, number: int) -> dict[str, Any]:
+        self._settle_names(call)
+        reply_items = loads(call.reply) if call.reply else []
+        item_parts = [shown(APIS[call.api].read(item, "assistant")) for item in reply_items]
+        reply_parts = [part for parts in item_parts for part in parts]
+        item_prints = (fingerprint_of("assistant", parts, self._count) for parts in item_parts)
+        request = _request(call, number, reduce(Fingerprint.then, item_prints, NO_REPLY))
 
-        base, keep = _base(seen, related)
-        prompt = _with_echoes(history, prompt, match, keep)
-        estimate = reader.estimate(api, prompt, tools, options)
-        counts = _counts(call, estimate + (base.correction if base and 2 * keep > len(base.messages) else 0), reply)
-        seen.correction = counts["input_tokens"] - estimate
-        seen.quotes = quotes_in(call.reply, words)
-        keys = _keys(seen, call, history)
-        if text and items:
-            seen.items = (items[0]._replace(json=None),)
-            reader.file(seen, text)
-        elif api.name == "responses" and call.response_id and options.get("store") is not False:
-            seen.items = tuple(
-                item._replace(role=api.role(sent), reply_to=number)
-                for item, sent in zip(items, call.reply, strict=True)
-            )
-            keys.add(key("id", call.response_id))
-        _share(seen, prompt, base, keep)
-        self._index.add(seen, keys)
+        prompt = self._reader.read(call, texts, request)
+        history = History([message.fingerprint for message in prompt.messages])
+        attempt = self._failed_attempt(request, history) if call.retry else None
+        match = self._match(request, prompt, history, attempt)
+        previous_prompt = self._index.prompt_of(match.previous) if match else PastPrompt()
+        new_words = self._new_words(request, prompt, history, previous_prompt, is_first=match is None)
+        parents, adoptions = self._place(request, call, history, match, new_words, attempt)
+
+        base, keep = self._base(request, prompt, parents)
+        tools = self._reader.tools(call, texts)
+        estimate = prompt.estimated_tokens + call.unsplit_tokens + (self._count(tools) if tools else 0)
+        is_mostly_base = base and 2 * keep > len(self._index.prompt_of(base).messages)
+        counts = _counts(call, estimate + (base.correction if base and is_mostly_base else 0), request)
+        request.correction = counts["input_tokens"] - estimate
+        if request.status in _ANSWERED:
+            request.quotes = quotes_in(reply_parts, new_words)
+            request.answer = answer_in(reply_parts) if request.lead else None
+        replied_by = _replied_by(prompt, history, match, previous_prompt)
+        self._remember(request, call, prompt, history, replied_by, reply_items, parents)
+
         if base and not self._can_be_base(base.id):
-            base, keep, prompt = None, 0, _with_echoes(history, prompt, match, 0)
+            base, keep = None, 0
+        row = _row(request, call) | counts
+        row |= {"retries": attempt.id if attempt else None, "adopts": adoptions}
+        if call.options is not None:
+            row |= {"base": base.id if base else None, "keep": keep if base else None}
+            row |= {"added": _added(prompt, history, replied_by, keep), "tools": tools, "options": call.options}
+            row |= {"reply": call.reply, "headers": call.headers}
+        return row
 
-        ends = [end for end in seen.parents.values() if end is not None]
-        return {
-            "id": number,
-            "arrival_ns": seen.start_ns,
-            "session": storable(seen.session),
-            "group": call.group and storable(call.group),
-            "parents": list(seen.parents),
-            "think_ns": max(seen.start_ns - max(ends), 0) if 0 < len(ends) == len(seen.parents) else None,
-            "api": api.name,
-            "model": storable(string(options.get("model"))) or None,
-            **counts,
-            "status": call.status,
-            "ttft_ns": call.ttft_ns,
-            "duration_ns": None if seen.end_ns is None else max(seen.end_ns - seen.start_ns, 0),
-            "base": base.id if base else None,
-            "keep": keep if base else None,
-            "added": [
-                {"role": storable(sent.role), "json": (sent.json or b"").decode(), "reply_to": sent.reply_to}
-                for sent in prompt[keep:]
-            ],
-            "tools": tools,
-            "options": dumps(options).decode(),
-            "reply": dumps(list(call.reply)).decode() if items else None,
-            "headers": dumps(call.headers).decode() if call.headers else None,
-            "retries": attempt.id if attempt else None,
-            "adopts": adopts,
-        }
+    def _settle_names(self, call: SplitCall) -> None:
+        """Some agents give each sub-agent a session of its own, and name only its parent's, which may be one too."""
+        if call.parent_agent and call.parent_agent == call.session:
+            if lead := next(iter(self._index.under(key("sub-session", call.session))), None):
+                call.session, call.session_name = lead.named_session, lead.session
+                return
+            call.parent_agent = 0
+        if call.session and not self._keep_text:
+            call.session_name = str(call.session)
 
-    def _previous(self, seen: Seen, response_id: str) -> Seen | None:
-        return next(iter(self._index.before(seen, key("id", response_id))), None) if response_id else None
+    def _match(
+        self, request: LinkedRequest, prompt: WholePrompt, history: History, attempt: LinkedRequest | None
+    ) -> Match | None:
+        if prompt.previous:
+            return Match(prompt.previous, None)
+        match = TurnFinder(self._index, request, history).find()
+        if match and attempt and (same := self._index.get(attempt.continues)):
+            return Match(same, match.reply_turn)
+        return match
 
-    def _new_messages(self, seen: Seen, history: History, match: Match | None) -> list[Sent]:
-        """Those that may quote other requests. Replies count only where all of them are known, as in a join."""
-        had = {sent.fingerprint.digest for sent in match.parent.messages} if match else set()
-        replies = (key("reply", history.turns[at].fingerprint.digest) for at in history.replies)
-        all_known = not match and all(self._index.before(seen, reply) for reply in replies)
-        return [
-            sent
-            for sent in seen.messages
-            if sent.fingerprint.digest not in had and (all_known or sent.fingerprint.role != "assistant")
-        ]
-
-    def _attempt(self, seen: Seen, history: History) -> Seen | None:
-        """The failed request that an SDK's retry repeats."""
+    def _failed_attempt(self, request: LinkedRequest, history: History) -> LinkedRequest | None:
+        """The request that an SDK's retry repeats."""
         failed = [
             other
-            for other in self._index.before(seen, key("failed", history.chain[-1]))
-            if other.hint == seen.hint and other.api == seen.api
+            for other in self._index.before(request, key("failed", *history.digests))
+            if other.named_session == request.named_session and other.api == request.api
         ]
-        return min(failed, key=lambda other: (other.caller != seen.caller, -other.id), default=None)
+        return min(failed, key=lambda other: (other.caller != request.caller, -other.id), default=None)
+
+    def _new_words(
+        self, request: LinkedRequest, prompt: WholePrompt, history: History, previous: PastPrompt, *, is_first: bool
+    ) -> NewWords:
+        """Those that may quote other requests. Replies count only where all of them are known, as in a join."""
+        replies = (history.turns[turn] for turn in history.replies)
+        with_replies = is_first and all(self._index.before(request, reply_key(reply)) for reply in replies)
+        had = set(previous.turns)
+        new_turns = [turn for turn, digest in enumerate(history.digests) if digest not in had]
+        return NewWords(
+            [
+                prompt.text_of(prompt.messages[place])
+                for turn in new_turns
+                if with_replies or history.turns[turn].role != "assistant"
+                for place in history.messages_of(turn)
+            ]
+        )
 
     def _place(
-        self, seen: Seen, call: Call, match: Match | None, words: list[str], attempt: Seen | None
-    ) -> tuple[list[Seen], list[dict[str, int]]]:
-        """Settles the request's session and parents. Returns those whose messages it may share, and its adoptions."""
-        index, parent = self._index, match.parent if match else None
+        self,
+        request: LinkedRequest,
+        call: SplitCall,
+        history: History,
+        match: Match | None,
+        new_words: NewWords,
+        attempt: LinkedRequest | None,
+    ) -> tuple[list[LinkedRequest], list[placing.Adoption]]:
+        """Sets the request's session and parents. Returns those, and the earlier requests that it has news of."""
+        index = self._index
+        adoptions = placing.early_sub_agents(index, request)
         if attempt:
-            index.forget(attempt.id)
-            seen.session, seen.parents, seen.continues = attempt.session, attempt.parents, attempt.continues
-            seen.opener, seen.lead = attempt.opener and (seen.id, seen.start_ns), attempt.lead
-            return [other for other in map(index.get, seen.parents) if other], []
-        sources = [other for other in quoted(index, seen, words, arguments=not parent) if other is not parent]
-        adopts = []
-        if parent:
-            seen.continues, seen.opener, seen.lead = parent.id, parent.opener, parent.lead
-            sources = [other for other in sources if other.id not in parent.parents]
-            for agent in sources if parent.reply.call_ids else ():
-                if agent.opener and agent.opener[1] >= parent.done_ns and agent.opener[0] > parent.id:
-                    think_ns = agent.opener[1] - parent.done_ns
-                    adopts.append({"id": agent.opener[0], "parent": parent.id, "think_ns": think_ns})
-            finished = index.all_under(key("finished", parent.id)) if parent.reply.call_ids else []
-            sources = [parent, *sources, *(agent for agent in finished if agent.done_ns <= seen.start_ns)]
-            index.mark_continued(parent)
+            return placing.place_retry(index, request, attempt), adoptions
+        if match:
+            quoted = self._quotes.sources(request, new_words, None)
+            parents, by_answer = placing.place_next_turn(index, request, match.previous, quoted, new_words)
+            adoptions += by_answer
         else:
-            sources = sources or self._last_named(seen, call)
-            seen.opener = None if sources else (seen.id, seen.start_ns)
-            if sources and sources[0].reply.call_ids and (sources[0].lead is None or not call.session):
-                seen.lead = sources[0].id
-            elif sources:
-                seen.lead = sources[0].lead
-        if seen.lead is not None and seen.status in _ANSWERED:  # a join waits for each sub-agent's last answer
-            index.unfile(sources[0], key("finished", seen.lead))
-            if not seen.reply.call_ids:
-                index.file(seen, key("finished", seen.lead))
-        seen.parents = {other.id: other.end_ns for other in sources if other.id < seen.id}
-        kin = sources or (index.before(seen, key("trace", call.trace)) if call.trace else [])
-        seen.session = call.session or (kin[0].session if kin else f"session-{seen.id}")
-        return sources, adopts
+            user_turns = {turn.digest for turn in history.turns if turn.role == "user"}
+            parents = placing.place_first_turn(
+                index, request, call, self._quotes.sources(request, new_words, user_turns)
+            )
+        request.parents = {parent.id: parent.end_ns for parent in parents if parent.id < request.id}
+        request.session = placing.session_of(index, request, call, parents)
+        return parents, adoptions
 
-    def _last_named(self, seen: Seen, call: Call) -> list[Seen]:
-        """Where content shows no parent: the request that ended last in the same agent, session or trace."""
-        names = [key("agent", call.session, agent) for agent in (call.agent, None)] if call.session else []
-        for name in names or ([key("trace", call.trace)] if call.trace else []):
-            if ended := [other for other in self._index.before(seen, name) if other.done_ns <= seen.start_ns]:
-                return [max(ended, key=lambda other: (other.done_ns, other.id))]
-        return []
+    def _base(
+        self, request: LinkedRequest, prompt: WholePrompt, parents: list[LinkedRequest]
+    ) -> tuple[LinkedRequest | None, int]:
+        """The request whose first messages the row need not store again, and how many those are."""
+        base = parents[0] if parents else None
+        # Only a request that succeeded can be a base, since any other may yet be retried.
+        if not base or base.status not in ("ok", None) or (base.session, base.api) != (request.session, request.api):
+            return None, 0
+        keep = common_length(self._index.prompt_of(base).messages, prompt.hashes)
+        return base if keep else None, keep
+
+    def _remember(
+        self,
+        request: LinkedRequest,
+        call: SplitCall,
+        prompt: WholePrompt,
+        history: History,
+        replied_by: list[int | None],
+        reply_items: list[Any],
+        parents: list[LinkedRequest],
+    ) -> None:
+        """Files the request under every key by which a later one may look for it."""
+        keys, stored_items, reply_length = keys_for_next_turn(request, history), [], 0
+        if request.status not in ("ok", None):
+            keys.append(key("failed", *history.digests))
+        if call.agent and request.conversation == request.id:
+            keys.append(key("sub-session", call.agent))
+        is_appended = call.stored_conversation and request.status == "ok"
+        if call.stored_as or is_appended:
+            stored_items = self._reader.remember_stored(prompt, reply_items)
+            keys += [key("stored reply", call.stored_as)] if call.stored_as else []
+            keys += [key("stored conversation", call.stored_conversation)] if is_appended else []
+        if prompt.text:
+            reply_length = len(reply_items[0].strip()) if reply_items and isinstance(reply_items[0], str) else 0
+            self._reader.remember_string(prompt, request)
+        past = PastPrompt(prompt.hashes, history.digests, replied_by, stored_items, prompt.pieces, reply_length)
+        self._index.add(request, past, set(keys))
+        if request.status in _ANSWERED:
+            self._quotes.remember(request)
+            if call.tools or parents or not _asks_for_title(call, prompt):
+                placing.file_by_names(self._index, request, call)
+            if request.lead:
+                placing.file_as_sub_agent(self._index, request, parents)
 
 
-def _share(seen: Seen, prompt: list[Sent], base: Seen | None, keep: int) -> None:
-    """Gives the request the messages to remember. Text is kept only where `previous_response_id` may ask for it."""
-    needs_text, seen.messages = seen.api == "responses" and bool(seen.items), []
-    if base and (base.items or not needs_text):
-        seen.base, seen.keep, seen.messages = base.id, keep, base.messages[:keep]
-    seen.messages += (sent if needs_text else sent._replace(json=None) for sent in prompt[seen.keep :])
-
-
-def _base(seen: Seen, related: list[Seen]) -> tuple[Seen | None, int]:
-    """Only a request that succeeded can be a base, since any other may yet be retried."""
-    base = related[0] if related else None
-    if not base or base.status not in ("ok", None) or (base.session, base.api) != (seen.session, seen.api):
-        return None, 0
-    differing = (
-        at for at, pair in enumerate(zip(base.messages, seen.messages, strict=False)) if pair[0].exact != pair[1].exact
+def _request(call: SplitCall, number: int, reply: Fingerprint) -> LinkedRequest:
+    return LinkedRequest(
+        number,
+        call.api,
+        call.start_ns,
+        call.start_ns + (call.ttft_ns or 0),
+        call.end_ns,
+        call.status,
+        named_session=call.session,
+        agent=call.agent,
+        caller=call.caller,
+        reply=reply,
+        has_reply=call.reply is not None,
+        conversation=number,
+        conversation_start_ns=call.start_ns,
     )
-    keep = next(differing, min(len(base.messages), len(seen.messages)))
-    return base if keep else None, keep
 
 
-def _with_echoes(history: History, prompt: list[Sent], match: Match | None, keep: int) -> list[Sent]:
-    """The prompt with `reply_to` on the parent's reply, and on older replies that are stored again."""
-    turns = [history.turns[at] for at in history.replies if history.turns[at].stop > keep]
-    if not match or not turns:
-        return prompt
-    older, marked = match.parent.messages, list(prompt)
-    echoed = (
-        {}
-        if turns == [match.echo]
-        else {t.fingerprint.digest: older[t.stop - 1].reply_to for t in History(older).turns}
-    )
-    for turn in turns:
-        if (request := match.parent.id if turn == match.echo else echoed.get(turn.fingerprint.digest)) is not None:
-            for at in range(turn.start, turn.stop):
-                marked[at] = prompt[at] if prompt[at].reply_to is not None else prompt[at]._replace(reply_to=request)
-    return marked
+def _asks_for_title(call: SplitCall, prompt: WholePrompt) -> bool:
+    return bool(call.session and prompt.messages and _ASKS_FOR_TITLE.match(prompt.text_of(prompt.messages[0])))
 
 
-def _counts(call: Call, estimate: float, reply: Fingerprint) -> dict[str, Any]:
-    """One impossible count from a server must not make the whole trace invalid."""
-    given = call.input_tokens, call.output_tokens, call.cached_tokens
-    prompt, output, cached = (count if count is not None and 0 <= count <= MAX_TOKENS else None for count in given)
-    guesses_output = output is None and bool(call.reply)
+def _replied_by(prompt: WholePrompt, history: History, match: Match | None, previous: PastPrompt) -> list[int | None]:
+    """For each turn, the request whose reply it is."""
+    older = dict(zip(previous.turns, previous.replied_by, strict=True))
+    older.pop(0, None)  # the digest of any turn that says nothing
+    replied_by = list(map(older.get, history.digests))
+    if match and match.reply_turn is not None:
+        replied_by[match.reply_turn] = match.previous.id
+    for place in prompt.previous_reply:
+        replied_by[history.turn_of(place)] = match and match.previous.id
+    return replied_by
+
+
+def _added(prompt: WholePrompt, history: History, replied_by: list[int | None], keep: int) -> list[dict[str, Any]]:
+    added = []
+    for place, message in enumerate(prompt.messages[keep:], keep):
+        content = prompt.content(message)
+        form = "json" if isinstance(content, str) else "pieces"
+        added.append({"role": message.role, form: content, "reply_to": replied_by[history.turn_of(place)]})
+    return added
+
+
+def _counts(call: SplitCall, estimate: float, request: LinkedRequest) -> dict[str, Any]:
+    """The server's counts, and estimates for those that it did not give."""
+    prompt, output = call.input_tokens, call.output_tokens
+    guesses_output = request.has_reply and (output is None or (output == 0 and request.reply.tokens > 0))
     return {
         "input_tokens": min(max(math.ceil(estimate), 1), MAX_TOKENS) if prompt is None else prompt,
-        "output_tokens": min(math.ceil(reply.tokens), MAX_TOKENS) if guesses_output else output,
-        "cached_tokens": None if prompt is None else cached,  # over an estimate, it would give a wrong hit ratio
+        "output_tokens": min(math.ceil(request.reply.tokens), MAX_TOKENS) if guesses_output else output,
+        "cached_tokens": call.cached_tokens,
         "tokens_source": "estimate" if guesses_output or prompt is None else call.tokens_source,
     }
 
 
-def _keys(seen: Seen, call: Call, history: History) -> set[int]:
-    at, keys = history.asked, [history.prompt_key(history.asked)]
-    if seen.status not in ("ok", None):
-        keys.append(key("failed", history.chain[-1]))
-    if seen.status in _ANSWERED:
-        if call.reply:
-            reply = history.turns[at].fingerprint.then(seen.reply) if at < len(history.turns) else seen.reply
-            keys += history.loose_keys(at, reply) + ([] if seen.is_trimmed else history.exact_keys(at, reply, seen))
-        keys += [quote.opening for quote in seen.quotes]
-        keys += [key("agent", call.session, call.agent)] if call.session else []
-        keys += [key("trace", call.trace)] if call.trace else []
-    return set(keys)
+def _row(request: LinkedRequest, call: SplitCall) -> dict[str, Any]:
+    """All but its counts, with no text."""
+    ends = [end for end in request.parents.values() if end is not None]
+    knows_all_ends = 0 < len(ends) == len(request.parents)
+    return {
+        "id": request.id,
+        "arrival_ns": request.start_ns,
+        "session": request.session,
+        "group": call.group,
+        "parents": list(request.parents),
+        "think_ns": max(request.start_ns - max(ends), 0) if knows_all_ends else None,
+        "api": call.api,
+        "model": call.model,
+        "status": call.status,
+        "ttft_ns": call.ttft_ns,
+        "duration_ns": None if request.end_ns is None else max(request.end_ns - request.start_ns, 0),
+        **dict.fromkeys(("base", "keep", "added", "tools", "options", "reply", "headers")),
+    }

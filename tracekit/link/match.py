@@ -1,212 +1,265 @@
-"""Finds, from content alone, the request that a prompt continues and the replies that it quotes."""
+"""Finds, from content alone, the turn that a prompt continues.
 
+A chat sends its whole history with each turn. So the turn before is the request whose prompt and reply stand at the
+start of this prompt. Say that request 7 sent [system, q1] and was answered a1. Then, from surest to least sure:
+
+    [system, q1, a1, q2]         exact        The prompt and the reply of 7 are both there.
+    [system, summary, a1, q2]    trimmed      Only the reply is there, and nobody else said it or used its call id.
+    [system, q1, a1 edited, q2]  prompt only  Only the prompt is there, and no other session sent it.
+
+Each request is filed under keys for all three (`keys_for_next_turn`), and a new prompt looks them up in that order.
+"""
+
+from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tracekit.common.jsonio import loads
 from tracekit.common.units import SECOND
-from tracekit.content.messages import Fingerprint, parts_of, strings_in, visible_text, words_of
-from tracekit.link.index import Quote, RequestIndex, Seen, Sent, key
+from tracekit.link.fingerprint import Fingerprint
+from tracekit.link.index import LinkedRequest, RequestIndex, key
 
-# Strangers say short things alike. These are the least that count as evidence on their own.
-_TELLING_CHARS = 48
-_TELLING_QUESTION_CHARS = 20
-_TELLING_ID_CHARS = 12
-_QUOTED_REPLY_WORDS = 10
-_QUOTED_ARGUMENT_WORDS = 5
+# Unrelated people often send the same short text, such as "thanks". Only text this long is evidence on its own.
+_DISTINCTIVE_CHARS = 48
+_DISTINCTIVE_QUESTION_CHARS = 20  # beside an identical history, so less will do
 
-_ECHOES_TRIED = 3  # an app may add assistant messages of its own after the last real reply
-_TWIN_PATIENCE_NS = 120 * SECOND
-_QUOTE_PATIENCE_NS = 600 * SECOND
+_REPLIES_TRIED = 3  # an app may add assistant messages of its own after the last real reply
+_USUAL_PAUSE_NS = 120 * SECOND  # of identical conversations, one that has been silent for longer has probably ended
 _FRESH_NS = 3600 * SECOND  # weak evidence for a conversation that has been silent for longer is likelier to be chance
-_MOST_QUOTES = 32
-
-
-class Turn(NamedTuple):
-    """A message, or a run of the assistant's, and where it stands in the prompt."""
-
-    fingerprint: Fingerprint
-    start: int
-    stop: int
+_CLOCK_SLACK_NS = SECOND  # a caller can go on a little before its cancelled request is seen to end
 
 
 class Match(NamedTuple):
-    parent: Seen
-    echo: Turn | None  # None if the reply did not come back as it was
+    previous: LinkedRequest
+    reply_turn: int | None  # where its reply stands in the history; None if that did not come back as it was
 
 
 class History:
-    def __init__(self, messages: Sequence[Sent]) -> None:
-        self.turns: list[Turn] = []
-        for at, sent in enumerate(messages):
-            if sent.fingerprint.role == "assistant" and at and self.turns[-1].fingerprint.role == "assistant":
-                self.turns[-1] = Turn(self.turns[-1].fingerprint.then(sent.fingerprint), self.turns[-1].start, at + 1)
-            else:
-                self.turns.append(Turn(sent.fingerprint, at, at + 1))
-        self.chain = list(accumulate((turn.fingerprint.digest for turn in self.turns), key, initial=0))
-        self.replies = [at for at, turn in enumerate(self.turns) if turn.fingerprint.role == "assistant"]
-        self.asked = len(self.turns) - (self.replies[-1:] == [len(self.turns) - 1])  # less a prefilled reply
+    """A prompt as turns. A turn is one message, or several of the assistant's in a row."""
+
+    def __init__(self, messages: Sequence[Fingerprint]) -> None:
+        self.turns: list[Fingerprint] = []
+        self.starts: list[int] = []  # the first message of each turn, and at last the number of messages
+        self.replies: list[int] = []  # the turns that are the assistant's
+        follows_reply = False
+        for place, message in enumerate(messages):
+            is_reply = message.role == "assistant"
+            if is_reply and follows_reply:
+                self.turns[-1] = self.turns[-1].then(message)
+                continue
+            if is_reply:
+                self.replies.append(len(self.turns))
+            self.turns.append(message)
+            self.starts.append(place)
+            follows_reply = is_reply
+        self.starts.append(len(messages))
+        self.digests = [turn.digest for turn in self.turns]
+        self.asked = len(self.turns) - follows_reply  # the turns, less a last one that begins the reply for the model
+
+    def messages_of(self, turn: int) -> range:
+        return range(self.starts[turn], self.starts[turn + 1])
+
+    def turn_of(self, message: int) -> int:
+        return bisect_right(self.starts, message) - 1
 
     def chars(self, start: int, stop: int | None = None) -> int:
-        return sum(turn.fingerprint.chars for turn in self.turns[start:stop] if turn.fingerprint.role != "system")
+        """Of those turns, without the system prompt, which everyone sends."""
+        return sum([turn.chars for turn in self.turns[start:stop] if turn.role != "system"])
 
-    def prompt_key(self, at: int) -> int:
-        return key("prompt", self.chain[at])
+    def prompt_key(self, turns: int) -> int:
+        return key("prompt", *self.digests[:turns])
 
-    def exact_keys(self, at: int, reply: Fingerprint, seen: Seen) -> list[int]:
-        """For a reply after the first `at` turns. The first key tells identical conversations apart if it can."""
-        whole = key(self.chain[at], reply.digest)
-        return [key(whole, reply.call_ids, seen.hint, seen.caller), key(whole, reply.call_ids), whole]
+    def exact_keys(self, turns: int, reply: Fingerprint, request: LinkedRequest) -> list[int]:
+        """For a reply after the first `turns`. The earlier keys tell identical conversations apart, if anything can."""
+        content = key(self.prompt_key(turns), reply.digest)
+        return [
+            key(content, reply.call_ids, request.named_session, request.agent, request.caller),
+            key(content, reply.call_ids),
+            content,
+        ]
 
-    def loose_keys(self, at: int, reply: Fingerprint) -> list[int]:
+    def trimmed_keys(self, turns: int, reply: Fingerprint) -> list[int]:
         """These survive changes to the rest of the history."""
-        keys = [key("call", call) for call in reply.call_ids[:1] if len(call) >= _TELLING_ID_CHARS]
-        if at and reply.digest:
-            keys.append(key("pair", self.turns[at - 1].fingerprint.digest, reply.digest))
-        if reply.chars >= _TELLING_CHARS:
-            keys.append(key("reply", reply.digest))
+        keys = [key("call", reply.unique_call_id)] if reply.unique_call_id else []
+        if turns and reply.digest:
+            keys.append(key("question and reply", self.digests[turns - 1], reply.digest))
+        if reply.chars >= _DISTINCTIVE_CHARS:
+            keys.append(reply_key(reply))
         return keys
 
-
-def continued(index: RequestIndex, seen: Seen, history: History) -> Match | None:
-    last = max((at for at in history.replies[-2:] if at < history.asked), default=0)
-    for at in reversed(history.replies[-_ECHOES_TRIED:]):
-        echo = history.turns[at]
-        if at < last and history.chars(0, at + 1) < 2 * _TELLING_CHARS:
-            break
-        if parent := _exact(index, seen, history, at) or _loose(index, seen, history, at):
-            return Match(parent, echo)
-        if seen.is_trimmed:  # several fit, and weaker evidence cannot choose between them
-            break
-        if parent := _prompt_only(index, seen, history, at):
-            return Match(parent, None)
-    return None
+    def ending_keys(self, turns: int) -> list[int]:
+        """For a log without replies, whose history may be trimmed: the last two of the first `turns`, or one."""
+        starts = [start for start in (turns - 2, turns - 1) if start >= 0]
+        distinctive = [start for start in starts if self.chars(start, turns) >= _DISTINCTIVE_QUESTION_CHARS]
+        return [key("ending", *self.digests[start:turns]) for start in distinctive]
 
 
-def _exact(index: RequestIndex, seen: Seen, history: History, at: int) -> Seen | None:
-    """Of several identical conversations, each is continued once, in the order in which they were answered."""
-    twins: dict[int, Seen] = {}
-    keys = history.exact_keys(at, history.turns[at].fingerprint, seen)
-    for name in keys:
-        # Call ids and session names settle it. A caller does so only if that conversation is still waiting.
-        twins = {twin.id: twin for twin in index.before(seen, name)}
-        if twins and (name != keys[0] or seen.hint or any(twin.is_waiting for twin in twins.values())):
-            break
-    if len(twins) > 1 and (parent := _regenerated(index, seen, history, at, twins)):
-        return parent
-
-    def rank(twin: Seen) -> tuple[bool, bool, bool, int]:
-        waited = seen.start_ns - twin.done_ns
-        recent = waited < _TWIN_PATIENCE_NS
-        return waited >= 0, twin.is_waiting, recent, waited if recent else -waited
-
-    return max(twins.values(), key=rank, default=None)
+def reply_key(reply: Fingerprint) -> int:
+    return key("reply", reply.digest)
 
 
-def _regenerated(
-    index: RequestIndex, seen: Seen, history: History, at: int, candidates: dict[int, Seen]
-) -> Seen | None:
-    """The candidate that was already asked just this, if that answer failed or was another."""
-    telling = history.chars(at + 1) >= _TELLING_QUESTION_CHARS
-    for sibling in index.before(seen, history.prompt_key(history.asked)):
-        replaced = sibling.reply.digest != seen.reply.digest and sibling.done_ns <= seen.start_ns
-        replaced &= sibling.is_waiting and _is_fresh(sibling, seen) and (telling or sibling.status != "ok")
-        if replaced and sibling.continues in candidates:
-            return candidates[sibling.continues]
-    return None
+def keys_for_next_turn(request: LinkedRequest, history: History) -> list[int]:
+    asked = history.asked
+    keys = [history.prompt_key(asked)]
+    if _lacks_its_reply(request):
+        return keys + history.ending_keys(asked)
+    if request.has_reply and request.status in ("ok", "cancelled", None):
+        reply = history.turns[asked].then(request.reply) if asked < len(history.turns) else request.reply
+        keys += history.trimmed_keys(asked, reply)
+        if not request.is_trimmed:
+            keys += history.exact_keys(asked, reply, request)
+    return keys
 
 
-def _loose(index: RequestIndex, seen: Seen, history: History, at: int) -> Seen | None:
-    """For a history that was trimmed or edited. If two sessions fit equally well, neither is taken."""
-    echo, earlier = history.turns[at].fingerprint, [turn.fingerprint for turn in history.turns[:at]]
-    for name in history.loose_keys(at, echo):
-        ranked = []
-        for other in index.before(seen, name):
-            had = {turn.fingerprint.digest for turn in History(other.messages).turns}
-            foreign = [fingerprint.role for fingerprint in earlier if fingerprint.digest not in had]
-            same_call = any(echo.call_ids) and echo.call_ids == other.reply.call_ids
-            if strange := len(foreign) - foreign.count("system"):
-                fits = same_call or echo.chars >= _TELLING_CHARS
-                fits &= 2 * foreign.count("assistant") <= sum(
-                    fingerprint.role == "assistant" for fingerprint in earlier
-                )
-            else:
-                fits = same_call or history.chars(0, at) > 0 or echo.chars >= _TELLING_CHARS
-            if fits:
-                same = other.reply.digest == echo.digest, other.done_ns <= seen.start_ns, other.hint == seen.hint
-                rank = (
-                    -strange,
-                    same_call,
-                    *same,
-                    -len(foreign),
-                    _is_fresh(other, seen),
-                    other.is_waiting,
-                    other.caller == seen.caller,
-                )
-                ranked.append((rank, other))
-        if ranked:
-            seen.is_trimmed = True
-            if parent := _regenerated(index, seen, history, at, {other.id: other for _, other in ranked}):
-                return parent
-            best = max(rank for rank, _ in ranked)
-            tied = [other for rank, other in ranked if rank == best]
-            return tied[0] if all(other.session == tied[0].session for other in tied) else None
-    return None
+def may_continue_unseen_reply(earlier: LinkedRequest, request: LinkedRequest, shared_chars: int) -> bool:
+    """For prompts of one string, where nothing shows that a reply stands between the two."""
+    is_in_time = earlier.done_ns <= request.start_ns and _is_fresh(earlier, request)
+    return _lacks_its_reply(earlier) and earlier.is_waiting and is_in_time and shared_chars >= _DISTINCTIVE_CHARS
 
 
-def _prompt_only(index: RequestIndex, seen: Seen, history: History, at: int) -> Seen | None:
-    """For a reply that was cut short or rewritten, or was not the first choice."""
-    found = [other for other in index.before(seen, history.prompt_key(at)) if other.status in ("ok", "cancelled")]
-    found = [other for other in found if other.is_waiting and other.done_ns <= seen.start_ns + SECOND]
-    found = [other for other in found if _is_fresh(other, seen)] or found
-    if not found or any(other.session != found[0].session for other in found):
+class TurnFinder:
+    """The search for one request's previous turn. Its methods take the turn that is thought to be that one's reply."""
+
+    def __init__(self, index: RequestIndex, request: LinkedRequest, history: History) -> None:
+        self._index, self._request, self._history = index, request, history
+
+    def find(self) -> Match | None:
+        """Also sets the request's `is_trimmed`."""
+        history = self._history
+        last_reply = max((turn for turn in history.replies[-2:] if turn < history.asked), default=0)
+        for turn in reversed(history.replies[-_REPLIES_TRIED:]):
+            if turn < last_reply and history.chars(0, turn + 1) < 2 * _DISTINCTIVE_CHARS:
+                break  # a stranger could have begun like that
+            if previous := self._exact(turn) or self._trimmed(turn):
+                return Match(previous, turn)
+            if self._request.is_trimmed:
+                break  # several fit, and weaker evidence cannot choose between them
+            if previous := self._by_prompt_in_log(turn):
+                return Match(previous, turn)
+            if previous := self._by_prompt(turn):
+                return Match(previous, None)
         return None
-    return found[0] if found[0].status == "cancelled" or history.chars(0, at) >= _TELLING_CHARS else None
 
+    def _under(self, name: int) -> list[LinkedRequest]:
+        return self._index.before(self._request, name)
 
-def _is_fresh(earlier: Seen, seen: Seen) -> bool:
-    return seen.start_ns - earlier.done_ns <= _FRESH_NS
+    def _exact(self, turn: int) -> LinkedRequest | None:
+        own_key, *wider_keys = self._history.exact_keys(turn, self._history.turns[turn], self._request)
+        found = self._under(own_key)
+        # A session's name settles it. A caller does so only if that conversation is still waiting.
+        if not found or not (self._request.named_session or found[0].is_waiting):
+            found = self._under(wider_keys[0]) or self._under(wider_keys[1])
+        if len(found) > 1:
+            return self._regenerated(turn, found) or self._next_in_line(found)
+        return found[0] if found else None
 
+    def _next_in_line(self, identical: list[LinkedRequest]) -> LinkedRequest:
+        """Of identical conversations, each is continued once, in the order in which they were answered."""
 
-def quotes_in(reply: Sequence[Any], asked: list[str]) -> tuple[Quote, ...]:
-    """The reply's text and its calls' arguments. What only repeats the words `asked` proves nothing."""
-    parts = list(parts_of(list(reply)))
-    text = visible_text("assistant", parts)
-    passages = [(passage, True) for part in parts for passage in strings_in(part.arguments)]
-    if text.lstrip().startswith(("{", "[")):
-        with suppress(ValueError):
-            passages += [(passage, True) for passage in strings_in(loads(text))]
-    quotes, prompt = [], " ".join(asked)
-    for passage, is_argument in [(text, False), *passages[:_MOST_QUOTES]]:
-        words = words_of(passage)
-        least = _QUOTED_ARGUMENT_WORDS if is_argument else _QUOTED_REPLY_WORDS
-        if len(words) >= least and (joined := " ".join(words)) not in prompt and len(joined) >= 5 * least:
-            quotes.append(Quote(hash(tuple(words[:4])), len(words), hash(joined), is_argument))
-    return tuple(quotes)
+        def rank(other: LinkedRequest) -> tuple[bool, bool, bool, int]:
+            pause_ns = self._request.start_ns - other.done_ns
+            is_usual = pause_ns < _USUAL_PAUSE_NS
+            return pause_ns >= 0, other.is_waiting, is_usual, pause_ns if is_usual else -pause_ns
 
+        return max(identical, key=rank)
 
-def quoted(index: RequestIndex, seen: Seen, words: list[str], *, arguments: bool) -> list[Seen]:
-    """The waiting requests whose output stands among these words, where no other session said the same."""
-    openings = map(hash, zip(words, words[1:], words[2:], words[3:], strict=False))
-    if not (places := index.may_be_quoted(openings, seen.start_ns - _QUOTE_PATIENCE_NS)):
-        return []
-    own = {sent.fingerprint.digest for sent in seen.messages if sent.fingerprint.role == "user"}
-    sources: dict[int, list[Seen]] = {}
-    for at, opening in places:
-        others = index.before(seen, opening)
-        for other in others if others and others[0].is_waiting else ():
-            if not 0 <= seen.start_ns - other.done_ns <= _QUOTE_PATIENCE_NS:
+    def _regenerated(self, turn: int, candidates: list[LinkedRequest]) -> LinkedRequest | None:
+        """The candidate that was already asked just this, if that answer failed or was another."""
+        request, by_id = self._request, {other.id: other for other in candidates}
+        is_distinctive = self._history.chars(turn + 1) >= _DISTINCTIVE_QUESTION_CHARS
+        for sibling in self._under(self._history.prompt_key(self._history.asked)):
+            if sibling.continues not in by_id or not sibling.is_waiting or not _is_fresh(sibling, request):
                 continue
-            for quote in other.quotes:
-                if quote.opening != opening or quote.digest != hash(" ".join(words[at : at + quote.words])):
-                    continue
-                # A stranger who asks what that session's user asked is no sub-agent.
-                if not quote.is_argument or (
-                    arguments and not own <= {sent.fingerprint.digest for sent in other.messages}
-                ):
-                    sources.setdefault(quote.digest, []).append(other)
-    sure = [found[0] for found in sources.values() if all(other.session == found[0].session for other in found)]
-    implied = {parent for other in sure for parent in other.parents}
-    return [other for other in dict.fromkeys(sure) if other.id not in implied and other.is_waiting]
+            is_replaced = sibling.reply.digest != request.reply.digest and sibling.done_ns <= request.start_ns
+            if is_replaced and (is_distinctive or sibling.status != "ok"):
+                return by_id[sibling.continues]
+        return None
+
+    def _trimmed(self, turn: int) -> LinkedRequest | None:
+        """For a history that was trimmed or edited. If two sessions fit equally well, neither is taken."""
+        for name in self._history.trimmed_keys(turn, self._history.turns[turn]):
+            fits = [(fit, other) for other in self._under(name) if (fit := self._fit(turn, other))]
+            if fits:
+                self._request.is_trimmed = True
+                best = max(fit for fit, _ in fits)
+                regenerated = self._regenerated(turn, [other for _, other in fits])
+                return regenerated or _if_one_session([other for fit, other in fits if fit == best])
+        return None
+
+    def _fit(self, turn: int, other: LinkedRequest) -> tuple[int, ...] | None:
+        """How well `other` fits as the source of that reply, higher being better. None if it cannot be."""
+        request, reply = self._request, self._history.turns[turn]
+        unknown = self._roles_unknown_to(other, turn)
+        unknown_words = len(unknown) - unknown.count("system")  # a system prompt may hold the time of day
+        same_calls = bool(reply.call_ids) and reply.call_ids == other.reply.call_ids
+        is_distinctive = same_calls or reply.chars >= _DISTINCTIVE_CHARS
+        if unknown_words:
+            earlier_replies = self._history.replies.index(turn)
+            if not is_distinctive or 2 * unknown.count("assistant") > earlier_replies:
+                return None
+        elif not is_distinctive and not self._history.chars(0, turn):
+            return None
+        return (
+            -unknown_words,
+            same_calls,
+            other.reply.digest == reply.digest,
+            other.done_ns <= request.start_ns,
+            other.named_session == request.named_session,
+            -len(unknown),
+            _is_fresh(other, request),
+            other.is_waiting,
+            other.caller == request.caller,
+        )
+
+    def _roles_unknown_to(self, other: LinkedRequest, turns: int) -> list[str]:
+        """The roles of those among the first turns that the other's prompt did not have."""
+        had = set(self._index.prompt_of(other).turns)
+        return [turn.role for turn in self._history.turns[:turns] if turn.digest not in had]
+
+    def _by_prompt_in_log(self, turn: int) -> LinkedRequest | None:
+        """For a log that has no replies, where the prompt is all the evidence that there can be."""
+        history, request = self._history, self._request
+        found = [other for other in self._under(history.prompt_key(turn)) if turn and _lacks_its_reply(other)]
+        waiting = [other for other in found if other.is_waiting]
+        if history.chars(0, turn) >= _DISTINCTIVE_CHARS:
+            if previous := _if_one_session(waiting or found):  # the newest, so a regenerated answer; or a branch
+                return previous
+        elif previous := self._asked_before(turn, found):
+            return previous
+        if waiting:
+            return self._next_in_line([other for other in waiting if other.caller == request.caller] or waiting)
+        for name in () if found else history.ending_keys(turn):
+            if fits := [other for other in self._under(name) if set(self._roles_unknown_to(other, turn)) <= {"system"}]:
+                return _if_one_session([other for other in fits if other.is_waiting] or fits)
+        return None
+
+    def _asked_before(self, turn: int, candidates: list[LinkedRequest]) -> LinkedRequest | None:
+        """Of conversations with a common opening, the one that has already gone on in just this unusual way."""
+        if not candidates or self._history.chars(turn) < _DISTINCTIVE_CHARS:
+            return None
+        continued = {sibling.continues for sibling in self._under(self._history.prompt_key(self._history.asked))}
+        return next((other for other in candidates if other.id in continued), None)
+
+    def _by_prompt(self, turn: int) -> LinkedRequest | None:
+        """For a reply that was cut short or rewritten, or was not the first choice."""
+        latest_ns = self._request.start_ns + _CLOCK_SLACK_NS
+        found = [
+            other
+            for other in self._under(self._history.prompt_key(turn))
+            if other.status in ("ok", "cancelled") and other.is_waiting and other.done_ns <= latest_ns
+        ]
+        previous = _if_one_session([other for other in found if _is_fresh(other, self._request)] or found)
+        if previous and (previous.status == "cancelled" or self._history.chars(0, turn) >= _DISTINCTIVE_CHARS):
+            return previous
+        return None
+
+
+def _if_one_session(candidates: list[LinkedRequest]) -> LinkedRequest | None:
+    return candidates[0] if len({other.session for other in candidates}) == 1 else None
+
+
+def _lacks_its_reply(request: LinkedRequest) -> bool:
+    return not request.has_reply and request.status in ("ok", None)
+
+
+def _is_fresh(earlier: LinkedRequest, request: LinkedRequest) -> bool:
+    return request.start_ns - earlier.done_ns <= _FRESH_NS

@@ -26,7 +26,8 @@ from tracekit.trace.ids import key_of
 from tracekit.wire.apis import APIS
 
 _READ_BYTES = 1 << 16  # what a pipe holds
-_REMEMBERED_BYTES = 8 << 20  # in memory; older conversations go to the disk
+_REMEMBERED_BYTES = 32 << 20  # in memory; older conversations go to the disk
+_REMEMBERED_DISK_BYTES = 1 << 30
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -41,6 +42,7 @@ class RecordingCounts(msgspec.Struct):
     recorded: int = 0
     lost: int = 0
     without_prompt: dict[str, int] = {}  # by route: the POSTs that only looked like LLM calls
+    credentials: set[str] = set()  # the names of the fields that held them, and were left out
     problem: str = ""
 
 
@@ -53,17 +55,22 @@ class CaptureWriter:
         self.tally, self._settings, self._journal, self._scratch = RecordingCounts(), settings, journal, scratch
         self._key = secrets.token_bytes(32)
         self._encoder = BlockEncoder(self._key, scratch)
-        self._linker = Linker(scratch, can_be_base=lambda request: settings.text or self._encoder.knows(request))
+        self._linker = Linker(
+            scratch,
+            can_be_base=lambda request: settings.text or self._encoder.knows(request),
+            keep_text=settings.text,
+            credentials=self.tally.credentials,
+        )
 
     def take(self, capture: Capture) -> None:
         if self.tally.recorded == self._settings.max_requests:
             return
         try:
-            self._scratch.settle()
-        except OSError as error:
-            self.tally.problem = f"Conversations that have paused will go on as new sessions: {error.strerror}."
-        try:
             self._record(capture)
+            if self._scratch.problem:
+                self.tally.problem = (
+                    f"Conversations that have paused will go on as new sessions: {self._scratch.problem}."
+                )
             return
         except OSError as error:
             reason = f"{self._settings.journal} could not be written: {error.strerror}"
@@ -110,8 +117,8 @@ def main(settings: Settings) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # so that waking up never takes the proxy's core from it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    command = 0
-    with closing(JournalWriter(Path(settings.journal))) as journal, closing(Scratch(_REMEMBERED_BYTES)) as scratch:
+    command, scratch = 0, Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES)
+    with closing(JournalWriter(Path(settings.journal))) as journal, closing(scratch):
         writer = CaptureWriter(settings, journal, scratch)
         _tell(writer.tally)
         for capture, process in _messages(cast(BufferedReader, sys.stdin.buffer)):

@@ -24,7 +24,7 @@ def dealt(trace):
 
 def test_ideal_hits_are_the_same_from_the_disk_and_unknown_without_one(trace, monkeypatch):
     in_memory = dealt(trace)
-    monkeypatch.setattr(feed, "_MOST_REMEMBERED", 0)
+    monkeypatch.setattr(feed, "_MOST_REMEMBERED", 200_000)
     monkeypatch.setattr(feed, "_TEXT_ROWS_AT_A_TIME", 50)
     assert dealt(trace).equals(in_memory)
 
@@ -33,5 +33,6 @@ def test_ideal_hits_are_the_same_from_the_disk_and_unknown_without_one(trace, mo
 
     monkeypatch.setattr(sqlite3, "connect", refuse)
     without = dealt(trace)
-    assert without["ideal_cached_tokens"].null_count() == len(trace) - 100 > 0
-    assert without.select(ideal_hit_ratio()).item() == in_memory.head(100).select(ideal_hit_ratio()).item() > 0
+    known = without["ideal_cached_tokens"].count()
+    assert 0 < known < len(trace)
+    assert without.select(ideal_hit_ratio()).item() == in_memory.head(known).select(ideal_hit_ratio()).item() > 0

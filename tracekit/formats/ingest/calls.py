@@ -1,7 +1,8 @@
 """What the formats with text have in common: finding the API, decoding a reply, and linking the turns."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -27,25 +28,27 @@ _GATEWAY_FIELDS = re.compile(
 
 def linked(source: Source, calls: Iterable[Call]) -> pl.DataFrame:
     """The rows, on the file's own clock. A call whose body holds only a model gives a row of lengths alone."""
-    exchanges = list(calls)
-    usable = [
-        replace(call, body=_without_secrets(call.body)) for call in exchanges if _has_text(call) or call.input_tokens
-    ]
-    source.count("rows with no prompt length, left out", len(exchanges) - len(usable))
-    if not usable:
+    credentials: set[str] = set()
+    rows = link_calls(_usable(source, calls), source.options.count_tokens, from_zero=False, credentials=credentials)
+    if rows.is_empty():
         raise source.error("has no LLM calls.")
-    starts = [call.start_ns for call in usable]
-    if (
-        min(starts) < 0
-        or max(starts) > 2**62
-        or max(call.end_ns or call.start_ns for call in usable) - min(starts) > MAX_TIME_NS
-    ):
-        raise source.error("has times that span over 10 years. Check --time-unit, and look for a stray date.")
-    has_text = pl.Series([_has_text(call) for call in sorted(usable, key=lambda call: call.start_ns)])
-    source.count("requests logged without their whole text, given generated prompts", len(has_text.not_().arg_true()))
-    return link_calls(usable, source.options.count_tokens).with_columns(
-        pl.col("arrival_ns") + min(starts), *(pl.when(has_text).then(name) for name in ("added", "options", "reply"))
-    )
+    source.count("requests logged without their whole text, given generated prompts", rows["options"].null_count())
+    if credentials:
+        source.notes.append(f"left out the credentials in {', '.join(sorted(credentials))}")
+    return rows
+
+
+def _usable(source: Source, calls: Iterable[Call]) -> Iterator[Call]:
+    first_ns, last_ns = math.inf, 0
+    for call in calls:
+        if not (_has_text(call) or call.input_tokens):
+            source.count("rows with no prompt length, left out", 1)
+            continue
+        first_ns, last_ns = min(first_ns, call.start_ns), max(last_ns, call.start_ns, call.end_ns or 0)
+        if first_ns < 0 or last_ns > 2**62 or last_ns - first_ns > MAX_TIME_NS:
+            raise source.error("has times that span over 10 years. Check --time-unit, and look for a stray date.")
+        body = _without_secrets(call.body)
+        yield call if len(body) == len(call.body) else replace(call, body=body)
 
 
 def holds_the_prompt(body: Json, input_tokens: int | None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from tracekit.common.jsonio import Json, dumps, storable
 from tracekit.common.limits import MAX_TIME_NS
 from tracekit.content.filler import seeded_words
-from tracekit.content.messages import MESSAGE_TOKENS, fingerprint
+from tracekit.content.messages import MESSAGE_TOKENS, estimated_tokens, shown
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.timing import nominal_reply_ns
 from tracekit.wire.apis import DEFAULT_API
@@ -73,7 +73,9 @@ class Transcript:
     def _tokens(self, messages: Sequence[Json]) -> float:
         count = self.source.options.count_tokens
         return sum(
-            message.tokens if isinstance(message, StandIn) else fingerprint(DEFAULT_API.read(message), count).tokens
+            message.tokens
+            if isinstance(message, StandIn)
+            else estimated_tokens(shown(DEFAULT_API.read(message)), count)
             for message in messages
         )
 
