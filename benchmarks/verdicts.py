@@ -1,4 +1,4 @@
-"""How often the load verdict is right and the intervals cover the truth, on queues of known capacity.
+"""How often the load verdict is right, on servers of known capacity.
 
 Usage: python -m benchmarks.verdicts [SEEDS]
 """
@@ -10,8 +10,6 @@ import numpy as np
 import polars as pl
 
 from testbed import harms, loads, queues
-from tracekit.analysis import metrics
-from tracekit.analysis.intervals import sample_of
 from tracekit.analysis.verdict.load import judge_load
 
 # Each takes arrival times and can finish 10 requests a second.
@@ -23,20 +21,6 @@ SERVERS = {
     "M/M/64": lambda rng, due: queues.slots(due, rng.exponential(6.4, len(due)), 64),
     "batching": lambda rng, due: queues.batching(due, rng.integers(20, 181, len(due))),
 }
-
-
-def run(server, seed, load, count=2000):
-    rng = np.random.default_rng(seed)
-    return server(rng, queues.poisson(rng, 10 * load, count))
-
-
-def coverage(server, runs):
-    truth = sample_of(run(server, 10**6, 0.7, 1_000_000), metrics.e2e_ms()).summary()
-    intervals = [sample_of(rows, metrics.e2e_ms()).summary()["intervals"] for rows in runs]
-    for name in intervals[0]:
-        low, high = np.array([interval[name] for interval in intervals]).T
-        covered = np.mean((low <= truth[name]) & (truth[name] <= high))
-        yield f"{name} {covered:.1%} (width {np.median(high - low) / truth[name]:.0%})"
 
 
 def ramp_onset(server, seed):
@@ -65,12 +49,9 @@ def main(seeds):
     tipped = [each for kind in loads.UNSEEN.values() for seed in range(seeds // 10) for each in flattered(kind, seed)]
     print(f"Harmed runs that became steady: {sum(tipped)} of {len(tipped)}", flush=True)
     for name, server in SERVERS.items():
-        print(name)
-        runs = [run(server, seed, 0.7) for seed in range(seeds)]
-        print("  95% intervals of E2E cover:", ", ".join(coverage(server, runs)))
         onsets = pl.Series([ramp_onset(server, seed) for seed in range(seeds)], dtype=pl.Float64)
         low, middle, high = (onsets.quantile(share) for share in (0.05, 0.5, 0.95))
-        print(f"  ramp, true onset 100 s: found {onsets.count()}, median {middle:.0f} s, 90% in {low:.0f}-{high:.0f} s")
+        print(f"{name}, onset at 100 s: found {onsets.count()}, median {middle:.0f} s, 90% in {low:.0f}-{high:.0f} s")
 
 
 if __name__ == "__main__":

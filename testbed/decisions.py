@@ -13,7 +13,8 @@ from tracekit.analysis.compare.sides import Observed, Side, pair
 from tracekit.analysis.intervals import sample_of
 from tracekit.analysis.report.summary import summarize
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.sweep.search import Levels, bracket, judge_step, next_level
+from tracekit.analysis.sweep.search import Levels, bracket, next_level
+from tracekit.analysis.sweep.steps import judge_step
 from tracekit.run.read import Run
 from tracekit.run.schema import RunInfo, TargetInfo, TraceInfo
 

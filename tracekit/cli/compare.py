@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tracekit
-from tracekit.cli.options import By, Force, Html, Json, Markdown
+from tracekit.cli.options import By, Force, GpuCost, Html, Json, Markdown
 from tracekit.common.errors import InputError
 from tracekit.common.terminal import notice
 
@@ -27,9 +27,14 @@ def command(
         str | None,
         typer.Option(
             metavar="SHARE",
-            help="Name no winner under this. Default: 10%, or 5% with repeats.",
+            help="Name no winner under this. Default: 10%, or 5% with three runs a side.",
             rich_help_panel=_JUDGING,
         ),
+    ] = None,
+    gpu_cost: GpuCost = None,
+    gpus: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", help="How many GPUs --gpu-cost prices. Give it once, or once for each side."),
     ] = None,
     html: Html = None,
     markdown: Markdown = False,
@@ -44,7 +49,9 @@ def command(
 
     if json and markdown:
         raise InputError("--json and --markdown each take all of standard output. Choose one.")
-    result = tracekit.compare(*sides, by=by, fail_if=fail_if, floor=floor, html=html, force=force)
+    result = tracekit.compare(
+        *sides, by=by, fail_if=fail_if, floor=floor, gpus=gpus or None, gpu_cost=gpu_cost, html=html, force=force
+    )
     if json or markdown:
         print(result.to_json() if json else result.to_markdown().rstrip())
     else:

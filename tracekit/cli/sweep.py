@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import tracekit
-from tracekit.cli.options import Force, Html, Json, Slos
+from tracekit.cli.options import Force, GpuCost, Gpus, Html, Json, Slos
 from tracekit.cli.replay_options import with_replay_options
 from tracekit.common.terminal import notice
 
@@ -30,6 +30,9 @@ def command(
             help="The sweep's folder, or an unfinished one. Default: a new one in runs/.",
         ),
     ] = None,
+    gpus: Gpus = None,
+    gpu_cost: GpuCost = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say how long it may take, and send nothing.")] = False,
     html: Html = None,
     force: Force = False,
     json: Json = False,
@@ -40,9 +43,28 @@ def command(
     Example: tracekit sweep trace.parquet --url localhost:8000 --slo 'ttft_p99<500ms'
     """
     from tracekit.analysis.render.view import print_view
+    from tracekit.jobs.sweep import plan_sweep
+
+    if dry_run:
+        plan = plan_sweep(trace, slo=slo, by=by, levels=levels, **options)
+        if json:
+            print(plan.to_json())
+        else:
+            print_view(plan.view)
+        return
 
     result = tracekit.sweep(
-        trace, slo=slo, by=by, levels=levels, output=output, html=html, force=force, progress=True, **options
+        trace,
+        slo=slo,
+        by=by,
+        levels=levels,
+        gpus=gpus,
+        gpu_cost=gpu_cost,
+        output=output,
+        html=html,
+        force=force,
+        progress=True,
+        **options,
     )
     if json:
         print(result.to_json())

@@ -2,10 +2,9 @@
 
 import hashlib
 import math
-import re
 import shlex
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,37 +13,39 @@ import numpy as np
 import orjson
 import polars as pl
 
+from tracekit.analysis.metric_table import Hardware
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.analysis.render.result import Result
-from tracekit.analysis.report.summary import Figures
+from tracekit.analysis.report.figures import ReportFigures
 from tracekit.analysis.slo import parse_slos
-from tracekit.analysis.sweep.search import Levels, Step, next_level
-from tracekit.analysis.sweep.view import sweep_charts, sweep_figures, sweep_view
+from tracekit.analysis.sweep.charts import sweep_charts
+from tracekit.analysis.sweep.figures import SweepFigures, SweepPlan, sweep_figures
+from tracekit.analysis.sweep.search import Levels, next_level, possible_searches
+from tracekit.analysis.sweep.steps import Step
+from tracekit.analysis.sweep.view import plan_view, sweep_view
 from tracekit.common.errors import InputError
-from tracekit.common.outputs import StrPath, claim, whole_file, whole_folder
-from tracekit.common.units import Factor, parse_factor
+from tracekit.common.outputs import StrPath, claim
+from tracekit.common.units import SECOND, Factor, parse_factor
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.serve import simulated_server
+from tracekit.jobs.sweep_folder import KINDS, begun_sweep, can_resume, is_sweep, write_state
 from tracekit.jobs.sweep_steps import Stepper
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.setup.target import Target
-from tracekit.run.write import is_run, new_folder
+from tracekit.run.write import new_folder
 from tracekit.trace.read import Trace, TraceSource
 
-_KINDS = ("scale", "speed", "concurrency")
-_FORMAT = "tracekit-sweep"
-_OWN_NAME = re.compile(rf"\.?(sweep\.json|({'|'.join(_KINDS)})-[\d.e+-]+)(\.lock|\.partial)?")
 _HIGHEST, _LOWEST_SPEED = 1000, 0.1
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Result):
+    figures: SweepFigures
     path: Path
 
     @property
     def best(self) -> float | None:
-        level: float | None = self.figures["best"]
-        return level
+        return self.figures["best"]
 
     @property
     def exit_status(self) -> int:
@@ -58,6 +59,8 @@ def sweep(
     slo: str | Iterable[str] | None = (),
     by: str = "scale",
     levels: str | Iterable[Factor] | None = None,
+    gpus: int | None = None,
+    gpu_cost: float | None = None,
     output: StrPath | None = None,
     html: StrPath | None = None,
     force: bool = False,
@@ -69,7 +72,7 @@ def sweep(
     The other options are those of `replay`, and the one named by `by` is where the search starts. Ctrl-C returns
     what is known so far, and a call with the same `output` goes on from there.
     """
-    slos, chosen = parse_slos(slo), ReplayOptions(**options)
+    slos, chosen, hardware = parse_slos(slo), ReplayOptions(**options), Hardware(gpus, gpu_cost)
     _check(by, chosen, searches_blind=not slos and levels is None)
     fixed = None if levels is None else _parse_levels(levels, by, options)
     target, opened = Target(chosen), Trace(trace)
@@ -88,16 +91,18 @@ def sweep(
     folder = Path(output or new_folder("sweep"))
     if html and Path(html).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"--html: {folder} is for the sweep's runs. Name a file outside it.")
-    resumes = not force and _can_resume(folder, settings)
-    done: list[tuple[Step, Figures]] = []
+    resumes = not force and can_resume(folder, settings, dict(ReplayOptions().described()))
+    done: list[tuple[Step, ReportFigures]] = []
     finished = False
     with ExitStack() as stack:
-        stack.enter_context(claim(folder, force=force or resumes, ours=_is_sweep, inputs=inputs))
+        stack.enter_context(claim(folder, force=force or resumes, ours=is_sweep, inputs=inputs))
         page = stack.enter_context(claim_page(html, force=force, inputs=inputs))
         if not target.urls:
             options["url"] = stack.enter_context(simulated_server())
-        begun = None if resumes else _begun(folder, settings)
-        stepper = Stepper(trace, folder, by, slos, options, progress, stops_early=fixed is None, new_folder=begun)
+        begun = None if resumes else begun_sweep(folder, settings)
+        stepper = Stepper(
+            trace, folder, by, slos, options, hardware, progress, stops_early=fixed is None, new_folder=begun
+        )
         if not target.urls:
             stepper.say("No --url was given, so this runs against a simulated server.")
         with suppress(KeyboardInterrupt):
@@ -111,19 +116,54 @@ def sweep(
             finally:
                 if done and not finished:
                     stepper.say(f"To go on from here, run the same command with -o {shlex.quote(str(folder))}")
-        figures = {"sweep": str(folder), **sweep_figures(by, texts, done, finished=finished)}
+        figures = sweep_figures(str(folder), by, texts, done, finished=finished)
         view = sweep_view(figures)
         if finished:
-            _write_state(folder, settings, figures)
+            write_state(folder, settings, figures)
             if page:
                 write_page(page, view, list(sweep_charts(figures)))
     return Sweep(figures, view, folder)
 
 
+def plan_sweep(
+    trace: TraceSource,
+    *,
+    slo: str | Iterable[str] | None = (),
+    by: str = "scale",
+    levels: str | Iterable[Factor] | None = None,
+    **options: Any,
+) -> Result:
+    """How many steps `sweep` may take with these options, and for how long they send. Nothing is sent."""
+    chosen, opened = ReplayOptions(**options), Trace(trace)
+    _check(by, chosen, searches_blind=not parse_slos(slo) and levels is None)
+    if levels is None:
+        searches = list(possible_searches(_span(by, chosen, len(np.unique(opened.families)))))
+    else:
+        searches = [_parse_levels(levels, by, options)]
+
+    def sending_s(level: float) -> float:
+        is_scheduled = chosen.has_schedule and by != "concurrency" and not chosen.loop
+        schedule_ns = (
+            opened.duration_ns / (level if by == "speed" else chosen.speed_factor) if is_scheduled else math.inf
+        )
+        return min(schedule_ns, chosen.time_ns("duration") or math.inf) / SECOND
+
+    first_s, most_s = sending_s(searches[0][0]), max(sum(map(sending_s, search)) for search in searches)
+    plan: SweepPlan = {
+        "by": by,
+        "first_level": searches[0][0],
+        "highest_level": max(map(max, searches)),
+        "most_steps": max(map(len, searches)),
+        "first_step_s": first_s if math.isfinite(first_s) else None,
+        "most_s": most_s if math.isfinite(most_s) else None,
+    }
+    return Result(plan, plan_view(plan))
+
+
 def _check(by: str, options: ReplayOptions, *, searches_blind: bool) -> None:
     unscheduled = by == "concurrency" or not options.has_schedule
     for wrong, message in (
-        (by not in _KINDS, f"--by must be one of {', '.join(_KINDS)}."),
+        (by not in KINDS, f"--by must be one of {', '.join(KINDS)}."),
         (options.salt != "auto", "Each step of a sweep needs its own salt. Leave out --salt."),
         (by == "speed" and options.speed_factor == math.inf, "--by speed cannot start from --speed max."),
         (by == "scale" and options.concurrency, "--concurrency fixes the load at any scale. Use --by concurrency."),
@@ -151,38 +191,3 @@ def _span(by: str, options: ReplayOptions, sessions: int) -> Levels:
         return Levels(options.speed_factor, _LOWEST_SPEED, _HIGHEST)
     most = 100 * _HIGHEST if options.loop else int(sessions * options.scale_factor)
     return Levels(options.concurrency or options.worker_count or 1, options.worker_count or 1, most, whole=True)
-
-
-def _is_sweep(path: Path) -> bool:
-    state = path / "sweep.json"
-    if not state.is_file() or _FORMAT.encode() not in state.read_bytes():
-        return False
-    # A step that was killed as it began has no run.json yet.
-    begun = [entry for entry in path.glob("[!.]*") if entry.is_dir() and any(entry.glob("[!.]*"))]
-    return all(_OWN_NAME.fullmatch(entry.name) for entry in path.iterdir()) and all(map(is_run, begun))
-
-
-def _can_resume(folder: Path, settings: dict[str, Any]) -> bool:
-    try:
-        state = orjson.loads((folder / "sweep.json").read_bytes())
-        if state["result"] is not None:
-            return False
-        changed = [name.removesuffix("_ns") for name in settings if state["settings"].get(name) != settings[name]]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return False
-    if changed:
-        raise InputError(f"{folder} is a sweep with another {changed[0]}. Name another with -o, or add --force.")
-    return True
-
-
-@contextmanager
-def _begun(folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
-    with whole_folder(folder) as new:
-        _write_state(new, settings, None)
-        yield new
-
-
-def _write_state(folder: Path, settings: dict[str, Any], result: Figures | None) -> None:
-    state = {"format": _FORMAT, "settings": settings, "result": result}
-    with whole_file(folder / "sweep.json") as partial:
-        partial.write_bytes(orjson.dumps(state, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracekit.analysis.report.summary import Figures
+from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.report.figures import ReportFigures
+from tracekit.analysis.runs import read_run
 from tracekit.analysis.slo import Slo
-from tracekit.analysis.sweep.search import Step, has_clearly_failed, judge_step
+from tracekit.analysis.sweep.steps import Step, has_clearly_failed, judge_step
 from tracekit.analysis.sweep.view import outcome_in_words
 from tracekit.common.errors import TracekitError
 from tracekit.common.terminal import notice
@@ -35,6 +37,7 @@ class Stepper:
     by: str
     slos: Sequence[Slo]
     options: dict[str, Any]
+    hardware: Hardware
     shows_progress: bool
     stops_early: bool
     new_folder: NewParent  # until the first step of a new sweep has begun
@@ -44,12 +47,11 @@ class Stepper:
         if self.shows_progress:
             notice(message)
 
-    def take(self, level: float, interrupts: Interrupts) -> tuple[Step, Figures]:
+    def take(self, level: float, interrupts: Interrupts) -> tuple[Step, ReportFigures]:
         """Replay one level, unless an earlier attempt at this sweep did."""
         run, texts = self.folder / f"{self.by}-{level:g}", [slo.text for slo in self.slos]
-        if not self.new_folder and (run / "run.json").exists() and open_run(run).info.ended in _JUDGED_ENDINGS:
-            figures = report(run, slo=texts).figures
-        else:
+        figures: ReportFigures | None = None
+        if self.new_folder or not (run / "run.json").exists() or open_run(run).info.ended not in _JUDGED_ENDINGS:
             self._wait_until_drained()
             self._next_look_ns = 2 * SECOND
             options: dict[str, Any] = self.options | {
@@ -60,6 +62,8 @@ class Stepper:
                 self.trace, run, self.new_folder, interrupts, slo=texts, progress=self.shows_progress, **options
             )
             figures, self.new_folder = result.figures, None
+        if figures is None or self.hardware != Hardware():
+            figures = report(run, slo=texts, gpus=self.hardware.gpus, gpu_cost=self.hardware.gpu_cost).figures
         if figures["ended"] == "interrupted":
             raise KeyboardInterrupt
         if figures["ended"] not in _JUDGED_ENDINGS:
@@ -90,7 +94,7 @@ class Stepper:
         if progress.elapsed_ns < self._next_look_ns:
             return False
         self._next_look_ns = progress.elapsed_ns + max(SECOND, progress.elapsed_ns // 5)  # each look reads it all
-        run = open_run(progress.folder)
+        run = read_run(progress.folder)
         options, total, schedule_ns = run.info.options, run.info.trace.requests, None
         if options["loop"]:
             total = (

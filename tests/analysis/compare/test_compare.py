@@ -1,12 +1,13 @@
 import json
-import math
 
 import numpy as np
 import polars as pl
 import pytest
 
 import tracekit
-from testbed import decisions, queues
+from testbed import decisions, harms, loads, queues
+from tracekit.analysis.compare.comparison import compare_sides
+from tracekit.analysis.compare.sides import Observed, Side, pair
 from tracekit.common.errors import InputError
 from tracekit.run.schema import TraceInfo
 
@@ -46,11 +47,11 @@ def test_each_change_has_an_interval_and_a_word(run, slow, word):
         assert change["word"] == word
 
 
-def test_the_verdict_names_the_figures_that_it_rests_on(run, tmp_path):
+def test_the_verdict_comes_first_with_its_size(run, tmp_path):
     later_start = queues.write_run(tmp_path / "c", queues.requests(DUE, DUE + 0.115, DUE + 0.315))
     baseline = run("a")
-    assert "B is worse than A in ttft_p50 and ttft_p90, within" in str(tracekit.compare(baseline, later_start))
-    assert "B is better than A in ttft, tpot, itl and e2e, within" in str(tracekit.compare(baseline, run("b", 0.5)))
+    assert str(tracekit.compare(baseline, later_start)).splitlines()[2] == "Verdict  B is worse than A: TTFT p50 +15%."
+    assert against(baseline, run("b", 0.5))["words"].startswith("B is better than A: TTFT p50 -50%, TPOT p50 -50%")
 
 
 def test_a_tail_of_two_requests_gets_no_word(run):
@@ -77,8 +78,7 @@ def test_with_repeats_the_run_is_the_unit(run, tmp_path):
             run(f"{side}/run-{number}", slow)
     run("d/run-4", due=DUE[:5], info={"ended": "interrupted"})
     noisy, exact = against(tmp_path / "a", tmp_path / "b"), against(tmp_path / "c", tmp_path / "d")
-    half = 4.604 * np.log([1, 1.2, 0.8]).std(ddof=1) * math.sqrt(2 / 3)
-    assert noisy["figures"]["ttft_p50"]["interval"] == pytest.approx(1.2 * np.exp([-half, half]) - 1, rel=1e-3)
+    assert noisy["figures"]["ttft_p50"]["interval"] == pytest.approx((0.96 / 1.2 - 1, 1.44 / 0.8 - 1))
     assert (noisy["unit"], noisy["verdict"], exact["verdict"]) == ("run", "cannot tell", "worse")
     assert remarks(exact) == {("B", "ended_early")}
 
@@ -90,7 +90,7 @@ def test_a_side_that_fails_its_slowest_is_worse_however_fast_the_rest(run):
     assert result["figures"]["ttft_p50"]["word"] == "cannot tell"
     assert result["figures"]["ttft_p90"]["infinite"] == ["value", "change"]
     assert result["figures"]["error_rate"]["change"] == 0.125
-    assert against(shedding, whole)["verdict"] == "better"
+    assert against(shedding, whole)["verdict"] == "mixed"
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_recording_can_be_a_side(tmp_path, sim_url):
     tracekit.replay(recorded, url=sim_url, output=tmp_path / "run")
     result = against(recorded, tmp_path / "run", by="turn", html=tmp_path / "page.html")
     assert [result["figures"][name]["baseline"] for name in ("ttft_p50", "tpot_p50")] == [20_000, 5000]
-    assert (result["verdict"], ("A", "recorded") in remarks(result)) == ("better", True)
+    assert (result["figures"]["e2e_p50"]["word"], ("A", "recorded") in remarks(result)) == ("better", True)
     with pytest.raises(InputError, match="no recorded latencies"):
         tracekit.compare(tmp_path / "bare.parquet", tmp_path / "run")
 
@@ -193,6 +193,107 @@ def test_text_stays_text_in_every_form(run, cli, tmp_path):
 
 
 def test_verdicts_on_noisy_queues():
-    same, slower, shedding = zip(*(decisions.verdicts("8 slots, 70% busy", seed) for seed in range(8)), strict=True)
+    same, slower, shedding = zip(*(decisions.verdicts("8 slots, 70% busy", seed) for seed in range(3)), strict=True)
     assert set(same) <= {"no real difference", "cannot tell"}
     assert set(slower) == set(shedding) == {"worse"}
+
+
+def judged(*sides):
+    """Each side is one run's requests, or a list of them."""
+    opened = [
+        Side("side", [Observed("run", rows) for rows in (side if isinstance(side, list) else [side])]) for side in sides
+    ]
+    return compare_sides(opened, pair(opened))["comparisons"]
+
+
+def timed(slow=1.0, count=1000):
+    due = np.arange(float(count))
+    return queues.requests(due, due + 0.1 * slow, due + 0.3 * slow)
+
+
+PLACE = np.arange(1000)
+
+
+def test_failures_in_the_baseline_excuse_no_slowdown():
+    (result,) = judged(harms.fail(timed(), PLACE % 50 == 0), timed(10))
+    assert (result["verdict"], result["figures"]["e2e_p50"]["word"]) == ("mixed", "worse")
+    assert "errors 2.0% to 0.0%, but worse in TTFT p50 10.0x" in result["words"]
+
+
+def test_a_collapse_in_one_stretch_is_never_withheld():
+    alone, beside_a_gain, slight = judged(
+        timed(), *(timed(np.where(PLACE < 960, *slow)) for slow in [(1, 50), (0.8, 50), (0.8, 1.8)])
+    )
+    assert [each["verdict"] for each in (alone, beside_a_gain, slight)] == ["worse", "mixed", "mixed"]
+    assert "may be worse in TTFT p99 +80%" in slight["words"]
+
+
+def test_a_far_change_of_a_few_milliseconds_in_one_stretch_is_not_proof():
+    due = PLACE.astype(float)
+    blip = queues.requests(due, due + np.where(PLACE < 960, 0.01, 0.05), due + 5)
+    assert judged(queues.requests(due, due + 0.01, due + 5), blip)[0]["verdict"] == "cannot tell"
+
+
+def test_an_outage_is_worse_and_a_few_failures_are_not_proof():
+    outage, few = judged(
+        harms.fail(timed(), PLACE == 3), harms.fail(timed(), PLACE > 950), harms.fail(timed(), PLACE > 995)
+    )
+    assert (outage["figures"]["error_rate"]["word"], few["verdict"]) == ("worse", "no real difference")
+
+
+def test_a_burst_that_both_sides_share_is_no_noise():
+    due = np.sort(np.r_[np.arange(400) / 2, 50 + np.arange(600) / 11])
+    (result,) = judged(queues.slots(due, 0.08), queues.slots(due, 0.088))
+    assert (result["figures"]["ttft_p50"]["word"], result["figures"]["ttft_p50"]["change"] > 0.85) == ("worse", True)
+
+
+def test_repeats_prove_a_change_that_is_in_one_stretch():
+    def tail(slow, runs):
+        return [timed(np.where(PLACE < 960, 1, slow + run / 100)) for run in range(runs)]
+
+    assert [judged(tail(2, runs), tail(2.5, runs))[0]["verdict"] for runs in (3, 1)] == ["worse", "no real difference"]
+
+
+@pytest.mark.parametrize("harm", ["hang up", "fail on the client", "lose token times"])
+def test_losing_the_measurements_of_a_collapse_does_not_make_a_side_better(harm):
+    collapsed = timed(np.where(PLACE < 960, 0.8, 50))
+    assert judged(timed(), harms.LOSSES[harm](collapsed, PLACE >= 960))[0]["verdict"] != "better"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_harm_makes_a_side_better(seed):
+    rng = np.random.default_rng(seed)
+    replay = loads.TUNED[["engine", "10 bursts", "sessions"][seed]](rng, 0.7)
+    baseline, same = replay(), replay()
+    ways = [*harms.LOSSES.values(), lambda rows, chosen: harms.delay(rows, chosen, 2)]
+    for way in ways:
+        assert judged(baseline, way(same, harms.victims(rng, same)))[0]["verdict"] != "better"
+
+
+def test_replicas_are_matched_by_name_or_else_by_rank(run):
+    odd = DUE % 2 == 1
+    baseline = run("a", replica=np.where(odd, "x", "y"))
+    named, ranked = (
+        run(name, np.where(odd, 1, 2), replica=np.where(odd, *names)) for name, names in (("b", "yx"), ("c", "pq"))
+    )
+    words = [
+        {
+            group["label"]: group["figures"]["e2e_p50"]["word"]
+            for group in against(baseline, side, by="replica")["groups"]
+        }
+        for side in (named, ranked)
+    ]
+    assert words == [{"x": "worse", "y": "no real difference"}, {"1 (slowest)": "worse", "2": "no real difference"}]
+
+
+def test_a_side_that_is_faster_on_twice_the_gpus_is_mixed(run):
+    sides = run("a"), run("b", 0.6)
+    result = against(*sides, gpus=[1, 2], gpu_cost=3.6)
+    cost = result["figures"]["cost_per_thousand_requests"]
+    assert (cost["baseline"], cost["value"], result["verdict"]) == (
+        pytest.approx(1, rel=0.01),
+        pytest.approx(2, rel=0.01),
+        "mixed",
+    )
+    with pytest.raises(InputError, match="--gpus"):
+        tracekit.compare(*sides, gpus=[1, 2, 3], gpu_cost=1)

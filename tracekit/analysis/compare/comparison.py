@@ -1,38 +1,43 @@
-"""Each side against the first, as the object that `compare --json` prints."""
+"""Each side against the first.
+
+Every figure is taken over the same requests on both sides, and a failed request is infinitely slow. A figure changed if
+it moved past the floor in a way that noise does not explain. A side is better only if some figure is, none measured
+much worse, and that would hold even if every request that it left unmeasured had failed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass
 from string import ascii_uppercase
+from typing import cast
 
 import polars as pl
 
-from tracekit.analysis.compare.figures import (
-    CONFIDENCE,
-    FLOORS,
-    SHARES,
-    THROUGHPUTS,
-    Change,
-    Estimate,
-    change_in,
-    estimator,
-)
+from tracekit.analysis import metrics
+from tracekit.analysis.compare.changes import CONFIDENCE, ENOUGH_RUNS, FLOOR, REPEATED_FLOOR, Change, Runs, change_in
+from tracekit.analysis.compare.estimates import Estimator, latency_estimate
+from tracekit.analysis.compare.figures import ChangeFigures, CompareFigures, GateFigures, RemarkFigures, SideComparison
 from tracekit.analysis.compare.gates import Gate
-from tracekit.analysis.compare.remarks import Remark, conduct_of, remarks_on
-from tracekit.analysis.compare.sides import WHOLE_ENDINGS, Side, setup_differences
-from tracekit.analysis.groups import split
-from tracekit.analysis.report.summary import Figures
+from tracekit.analysis.compare.groups import paired_groups
+from tracekit.analysis.compare.remarks import Conduct, Remark, conduct_of, remarks_on
+from tracekit.analysis.compare.sides import WHOLE_ENDINGS, Paired, Side, pair, setup_differences
+from tracekit.analysis.compare.verdict import MEDIANS, Changes, verdict_on, verdict_words, without_small_gains
+from tracekit.analysis.metric_table import COSTS, JUDGED, RATES, SHARES, Latency
 
 LABELS = ascii_uppercase
-MEDIANS = ("ttft_p50", "tpot_p50", "e2e_p50")
-_LATENCIES = (
-    *("ttft_p50", "ttft_p90", "ttft_p99", "tpot_p50", "tpot_p90", "tpot_p99"),
-    *("itl_p99", "e2e_p50", "e2e_p90", "e2e_p99", "e2e_mean"),
-)
-_MOST_GROUPS = 30
 
-Paired = list[list[pl.DataFrame]]
-"""By side and then by run, as `compare_sides.pair` gives them."""
+Estimates = Mapping[str, Runs]
+"""For each figure, one from each of a side's runs."""
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """One side's figures, over all paired requests and in each group."""
+
+    side: Side
+    conduct: Conduct
+    estimates: Estimates
+    groups: dict[str, tuple[int, Estimates]]
 
 
 def compare_sides(
@@ -42,35 +47,19 @@ def compare_sides(
     floor: float | None = None,
     by: str | None = None,
     gates: Sequence[Gate] = (),
-) -> Figures:
-    # Under a schedule, throughput is the trace's and no merit of the server's.
-    throughputs = () if any(run.scheduled for side in sides for run in side.runs) else THROUGHPUTS
-    shown = (*_LATENCIES, *throughputs, *SHARES)
-    estimates = _estimates(sides, paired, [*shown, *(gate.figure for gate in gates)])
-    groups = _groups(sides, paired, by) if by else []
-    conducts = [conduct_of(*each) for each in zip(sides, LABELS, paired, strict=False)]
-    comparisons = []
-    for at, other in enumerate(conducts[1:], 1):
-        remarks = [*remarks_on(conducts[0], other), *remarks_on(other, conducts[0])]
-        unit = "run" if min(len(sides[0].runs), len(sides[at].runs)) > 1 else "block"
-        least = floor or FLOORS[unit]
-        changes = _changes(estimates[0], estimates[at], least, remarks)
-        is_whole = all(run.ended in WHOLE_ENDINGS for run in sides[0].runs + sides[at].runs)
-        comparisons.append(
-            {
-                "side": other.label,
-                "verdict": _verdict({name: changes[name] for name in shown}),
-                "unit": unit,
-                "floor": least,
-                "figures": _described(changes),
-                "remarks": list(map(asdict, remarks)),
-                "groups": [
-                    {"label": label, "requests": size, "figures": _described(_changes(of[0], of[at], least, remarks))}
-                    for label, size, of in groups
-                ],
-                "gates": [_checked(gate, changes[gate.figure], is_whole) for gate in gates],
-            }
+) -> CompareFigures:
+    shown = _shown(sides)
+    figures = list(dict.fromkeys([*shown, *(gate.figure for gate in gates)]))
+    groups = paired_groups(sides, paired, by) if by else {}
+    baseline, *others = (
+        _Measured(
+            side,
+            conduct_of(side, LABELS[at], paired[at]),
+            _estimates(side, paired[at], figures),
+            {label: (rows[0][0].height, _estimates(side, rows[at], MEDIANS)) for label, rows in groups.items()},
         )
+        for at, side in enumerate(sides)
+    )
     return {
         "sides": [
             {"label": label, "path": side.path, "runs": len(side.runs), "simulated": side.simulated}
@@ -80,63 +69,116 @@ def compare_sides(
         "confidence": CONFIDENCE,
         "setup_differences": setup_differences(sides),
         "by": by,
-        "comparisons": comparisons,
+        "comparisons": [_against(baseline, other, shown, floor, gates) for other in others],
     }
 
 
-Estimates = Mapping[str, Sequence[Estimate | None]]
-"""For each figure, one from each of a side's runs."""
-
-
-def _estimates(sides: Sequence[Side], paired: Paired, figures: Sequence[str]) -> list[Estimates]:
-    found: list[Estimates] = []
-    for side, frames in zip(sides, paired, strict=True):
-        runs = [estimator(rows, run.measured, run.chunks) for run, rows in zip(side.runs, frames, strict=True)]
-        found.append({figure: [estimate(figure) for estimate in runs] for figure in dict.fromkeys(figures)})
-    return found
-
-
-def _groups(sides: Sequence[Side], paired: Paired, by: str) -> list[tuple[str, int, list[Estimates]]]:
-    """The first replay decides each request's group, so that a group is the same requests on every side."""
-    replays = [frames[0] for side, frames in zip(sides, paired, strict=True) if not side.runs[0].recorded]
-    groups = split((replays or paired[0])[0].with_row_index("row"), by)
-    largest = set(sorted(groups, key=lambda label: -groups[label].height)[:_MOST_GROUPS])
-    places = {label: rows["row"].sort() for label, rows in groups.items() if label in largest}
+def _shown(sides: Sequence[Side]) -> list[str]:
+    # Under a schedule, throughput is the trace's and no merit of the server's.
+    has_schedule = any(run.scheduled for side in sides for run in side.runs)
     return [
-        (label, len(rows), _estimates(sides, [[frame[rows] for frame in frames] for frames in paired], MEDIANS))
-        for label, rows in places.items()
+        *(f"{name}_{statistic}" for name, latency in JUDGED.items() for statistic in latency.compared),
+        *(() if has_schedule else RATES),
+        *COSTS,
+        *(name for name, share in SHARES.items() if share.judged),
     ]
 
 
-def _changes(baseline: Estimates, other: Estimates, floor: float, remarks: Sequence[Remark]) -> dict[str, Change]:
-    withheld = {"worse" if remark.side == LABELS[0] else "better" for remark in remarks if remark.withholds}
-    changes = {figure: change_in(figure, baseline[figure], other[figure], floor) for figure in baseline}
+def _estimates(side: Side, paired: list[pl.DataFrame], figures: Sequence[str]) -> Estimates:
+    runs = [
+        Estimator(rows, run.measured, run.chunks, side.hardware.cost_per_hour(run.servers))
+        for run, rows in zip(side.runs, paired, strict=True)
+    ]
+    return {figure: [estimate(figure) for estimate in runs] for figure in figures}
+
+
+def _changes(baseline: Estimates, other: Estimates, floor: float) -> dict[str, Change]:
+    typical_ms = min((run.value for side in (baseline, other) for run in side["e2e_p50"] if run), default=math.inf)
+    return {figure: change_in(figure, baseline[figure], other[figure], floor, typical_ms) for figure in baseline}
+
+
+def _against(
+    baseline: _Measured, other: _Measured, shown: Sequence[str], floor: float | None, gates: Sequence[Gate]
+) -> SideComparison:
+    label, repeats = other.conduct.label, min(len(baseline.side.runs), len(other.side.runs))
+    least = floor or (REPEATED_FLOOR if repeats >= ENOUGH_RUNS else FLOOR)
+    remarks = [*remarks_on(baseline.conduct, other.conduct), *remarks_on(other.conduct, baseline.conduct)]
+    changes = _changes(baseline.estimates, other.estimates, least)
+    deciding = {figure: changes[figure] for figure in shown}
+    if verdict_on(deciding, had_it_easier=False) == "better":
+        at_worst = _with_unmeasured_as_failed(baseline, other, least)
+        if verdict_on(deciding | at_worst, had_it_easier=False) != "better":
+            words = f"{label} lacks times that A has, and would not be better if those requests had failed."
+            remarks.append(Remark(label, "unmeasured", words, withholds=True))
+    had_it_easier = any(remark.withholds and remark.side == label for remark in remarks)
+
+    def judged(measured: Changes) -> Changes:
+        return without_small_gains(measured) if had_it_easier else measured
+
+    verdict = verdict_on(judged(deciding), had_it_easier=had_it_easier)
+    is_whole = all(run.ended in WHOLE_ENDINGS for run in baseline.side.runs + other.side.runs)
     return {
-        figure: replace(change, word="cannot tell") if change.word in withheld and figure not in SHARES else change
+        "side": label,
+        "verdict": verdict,
+        "words": verdict_words(label, verdict, judged(deciding)),
+        "unit": "run" if repeats > 1 else "block",
+        "floor": least,
+        "figures": _described(judged(changes)),
+        "remarks": [cast(RemarkFigures, asdict(remark)) for remark in remarks],
+        "groups": [
+            {
+                "label": name,
+                "requests": size,
+                "figures": _described(judged(_changes(own, other.groups[name][1], least))),
+            }
+            for name, (size, own) in baseline.groups.items()
+        ],
+        "gates": [_checked(gate, changes[gate.figure], is_whole) for gate in gates],
+    }
+
+
+def _with_unmeasured_as_failed(baseline: _Measured, other: _Measured, floor: float) -> dict[str, Change]:
+    """The latencies over every request that the baseline measured, whether or not the other side did."""
+    ours = pair([baseline.side])[0]
+    theirs = [
+        ours[0].select("id").join(run.measured, on="id", how="left", maintain_order="left") for run in other.side.runs
+    ]
+    before: dict[str, Runs] = {}
+    after: dict[str, Runs] = {}
+    for latency in JUDGED.values():
+        if latency.per != "request" or not latency.compared:
+            continue
+        known = [rows.select(latency.user_ms).to_series() for rows in ours]
+        assumed = [rows.select(_or_failed(latency, known[0].is_finite())).to_series() for rows in theirs]
+        for statistic in latency.compared:
+            figure = f"{latency.name}_{statistic}"
+            before[figure] = [latency_estimate(times, statistic) for times in known]
+            after[figure] = [latency_estimate(times, statistic) for times in assumed]
+    return _changes(before, after, floor)
+
+
+def _or_failed(latency: Latency, is_expected: pl.Series) -> pl.Expr:
+    has_none = (metrics.is_ok() & latency.worst_ms.is_null()).fill_null(False)  # as a reply of one token has no TPOT
+    return pl.coalesce(latency.user_ms, pl.when(pl.lit(is_expected) & ~has_none).then(math.inf))
+
+
+def _described(changes: Changes) -> dict[str, ChangeFigures]:
+    return {
+        figure: {
+            "baseline": change.baseline,
+            "value": change.value,
+            "change": change.change,
+            "interval": change.interval,
+            "word": change.word,
+            "doubtful": change.doubtful and change.word != "worse",
+            "infinite": [name for name in ("baseline", "value", "change") if getattr(change, name) == math.inf],
+        }
         for figure, change in changes.items()
+        if change.baseline is not None or change.value is not None
     }
 
 
-def _verdict(changes: Mapping[str, Change]) -> str:
-    """The hit ratio explains a change and is none itself, so it has no say."""
-    words = {change.word for figure, change in changes.items() if figure != "cache_hit_ratio"}
-    if found := words & {"better", "worse"}:
-        return found.pop() if len(found) == 1 else "mixed"
-    medians = {changes[figure].word for figure in MEDIANS if changes[figure].change is not None}
-    return "no real difference" if medians == {"no real difference"} else "cannot tell"
-
-
-def _described(changes: Mapping[str, Change]) -> Figures:
-    """JSON prints infinity as null, so `infinite` tells it from unknown."""
-    described = {figure: asdict(change) for figure, change in changes.items()}
-    return {
-        figure: fields | {"infinite": [name for name, value in fields.items() if value == math.inf]}
-        for figure, fields in described.items()
-        if fields["baseline"] is not None or fields["value"] is not None
-    }
-
-
-def _checked(gate: Gate, change: Change, is_whole: bool) -> Figures:
+def _checked(gate: Gate, change: Change, is_whole: bool) -> GateFigures:
     """A gate that cannot be checked fails, or a broken run would pass CI."""
     tripped = gate.is_tripped(change) if is_whole else None
     return {"condition": gate.text, "figure": gate.figure, "failed": tripped is not False, "known": tripped is not None}

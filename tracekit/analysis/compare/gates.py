@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tracekit.analysis.compare.figures import LATENCY, SHARES, THROUGHPUTS, Change
+from tracekit.analysis.compare.changes import Change
+from tracekit.analysis.metric_table import METRICS, Latency, find_figure
 from tracekit.common.errors import InputError
 from tracekit.common.units import MS, parse_time
 
@@ -36,11 +37,15 @@ def _parse(written: str) -> Gate:
     if found := _CONDITION.fullmatch(text):
         figure, side, sign, size, unit = found.groups()
         in_ms = unit != "%"
+        metric, statistic = find_figure(figure) or (None, None)
+        is_latency = isinstance(metric, Latency)
+        is_figure = statistic not in (None, "max") if is_latency else metric is not None
         # Without its sign, a time would read as a bound on the figure itself.
-        if (LATENCY.fullmatch(figure) and (sign or not in_ms)) or (figure in (*SHARES, *THROUGHPUTS) and not in_ms):
+        if is_figure and (not in_ms or (is_latency and sign)):
             limit = parse_time(size + unit, f"--fail-if {text}", zero_ok=True) / MS if in_ms else float(size) / 100
             return Gate(text, figure, side == ">", -limit if sign == "-" else limit, in_ms)
+    others = [name for name, metric in METRICS.items() if metric.judged and not isinstance(metric, Latency)]
     raise InputError(
         f"--fail-if: {written!r} is not a change in a figure. Write it in quotes, like 'ttft_p99>+10%' or "
-        f"'e2e_mean>+50ms'.\nThe other figures are {', '.join((*SHARES, *THROUGHPUTS))}, in %."
+        f"'e2e_mean>+50ms'.\nThe other figures are {', '.join(others)}, in %."
     )

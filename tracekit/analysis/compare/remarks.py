@@ -7,13 +7,15 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.compare.sides import WHOLE_ENDINGS, Side
+from tracekit.analysis.pace import KEPT_PACE, pace
 from tracekit.analysis.render.view import percent
 from tracekit.analysis.verdict.client import judge_client
 from tracekit.analysis.verdict.load import judge_load
 
+# Half the floor of the error rate, and of a latency: past these, doing less can explain a gain.
 _MORE_UNFINISHED = 0.005
 _LESS_WORK = 0.95
-_FELL_BEHIND = 0.9
+BASELINE = "A"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Remark:
     side: str
     kind: str
     words: str
-    withholds: bool = False  # the side did less than the other, so it is not called better in any figure
+    withholds: bool = False  # the side did less than the other, so it is not called better
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,17 @@ def conduct_of(side: Side, label: str, paired: list[pl.DataFrame]) -> Conduct:
         lost,
         cancelled,
         unpaired=1 - sum(rows.height for rows in paired) / measured.height,
-        pace=sum(map(_pace, paired)) / len(paired),
+        pace=sum(min(pace(rows) or 1, 1) for rows in paired) / len(paired),
         overloaded=any(judge_load(run.requests, scheduled=run.scheduled).verdict == "overloaded" for run in replays),
         client_behind=any(judge_client(run.measured).verdict == "behind" for run in replays),
         tokens=lengths.group_by("id").mean(),
     )
 
 
-def _pace(requests: pl.DataFrame) -> float:
-    times = pl.col("planned_ns", "due_ns")
-    planned, due = requests.select(metrics.percentile(times, 0.9) - times.min()).row(0)
-    return min(planned / due, 1) if planned and due else 1
-
-
 def remarks_on(own: Conduct, other: Conduct) -> Iterator[Remark]:
     def remark(kind: str, words: str, withholds: bool = False) -> Remark:
-        ending = f", so it is not called better than {other.label}." if withholds else "."
+        withholds = withholds and own.label != BASELINE  # the other side's losses always stand
+        ending = f". So it is not called better than {other.label}." if withholds else "."
         return Remark(own.label, kind, f"{own.label} {words}{ending}", withholds)
 
     if own.lost:
@@ -78,10 +75,12 @@ def remarks_on(own: Conduct, other: Conduct) -> Iterator[Remark]:
         more_cancelled = own.cancelled > other.cancelled + _MORE_UNFINISHED
         yield remark("unpaired", f"{words}. It cancelled more" if more_cancelled else words, more_cancelled)
     if own.overloaded:
-        yield remark("overloaded", "was overloaded, and its latencies grow with the run's length", not other.overloaded)
-    if own.pace < max(_FELL_BEHIND, _LESS_WORK * other.pace):
+        yield remark(
+            "overloaded", "was overloaded, so its latencies would be higher in a longer run", not other.overloaded
+        )
+    if own.pace < max(KEPT_PACE, _LESS_WORK * other.pace):
         words = (
-            f"fell behind in its closed loop: its first 90% of requests came at {percent(own.pace)} of the pace asked"
+            f"got less load than was asked for: turns wait for replies, so they came at {percent(own.pace)} of the pace"
         )
         yield remark("fell_behind", words, own.pace < _LESS_WORK * other.pace)
     both = own.tokens.join(other.tokens, on="id")

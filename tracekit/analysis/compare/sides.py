@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from tracekit.analysis import metrics
+from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.runs import read_run
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
-from tracekit.run.read import open_run
+from tracekit.run.read import Run
 from tracekit.run.schema import CHUNKS, REQUESTS
 from tracekit.trace.history import IS_REPLAYED
 from tracekit.trace.read import Trace
 
 WHOLE_ENDINGS = ("complete", "duration")
+
+Paired = list[list[pl.DataFrame]]
+"""By side and then by run: the same requests in the same order."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,10 @@ class Observed:
     ended: str = "complete"
     scheduled: bool = True
     recorded: bool = False
+    servers: int = 1
+    source: Run | None = None
 
-    @property
+    @cached_property
     def measured(self) -> pl.DataFrame:
         return self.requests.filter("measured")
 
@@ -41,24 +49,25 @@ class Side:
     path: str
     runs: list[Observed]
     left_out: list[str] = field(default_factory=list)  # repeats that were stopped midway
+    hardware: Hardware = field(default_factory=Hardware)
 
     @property
     def simulated(self) -> bool:
         return any(run.setup.get("server") == "simulated" for run in self.runs)
 
 
-def open_side(source: StrPath) -> Side:
+def open_side(source: StrPath, hardware: Hardware) -> Side:
     path = Path(source)
     if path.is_file():
-        return Side(str(path), [_recorded(path)])
+        return Side(str(path), [_recorded(path)], hardware=hardware)
     repeats = sorted(path.glob("run-*/run.json"), key=lambda info: (len(info.parent.name), info))
     runs = [_replayed(folder) for folder in [info.parent for info in repeats] or [path]]
     kept = [run for run in runs if run.ended not in ("interrupted", "cut_short")] or runs
-    return Side(str(path), kept, sorted({run.path for run in runs} - {run.path for run in kept}))
+    return Side(str(path), kept, sorted({run.path for run in runs} - {run.path for run in kept}), hardware)
 
 
 def _replayed(folder: Path) -> Observed:
-    run = open_run(folder)
+    run = read_run(folder)
     requests, target = run.requests.drop("error", "response_id").collect(), run.info.target
     setup = {
         **{name: value for name, value in run.info.options.items() if name != "request_id_prefix"},
@@ -69,7 +78,15 @@ def _replayed(folder: Path) -> Observed:
         "tracekit_version": run.info.tracekit_version,
     }
     return Observed(
-        str(folder), requests, run.chunks, run.info.trace.digest, setup, run.info.ended, run.info.has_schedule
+        str(folder),
+        requests,
+        run.chunks,
+        run.info.trace.digest,
+        setup,
+        run.info.ended,
+        run.info.has_schedule,
+        servers=len(target.urls),
+        source=run,
     )
 
 
@@ -94,7 +111,7 @@ def _recorded(path: Path) -> Observed:
     return Observed(str(path), requests, digest=trace.digest, setup={"server": "recorded"}, recorded=True)
 
 
-def pair(sides: Sequence[Side]) -> list[list[pl.DataFrame]]:
+def pair(sides: Sequence[Side]) -> Paired:
     """For each run of each side, the requests that every run measured to their end, in the first run's order."""
     first, *others = runs = [run for side in sides for run in side.runs]
     for run in others:

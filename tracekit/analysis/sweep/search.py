@@ -1,95 +1,75 @@
-"""The search for the highest load that a server bears: how a step is judged, and which level comes next."""
+"""The search for the heaviest load that a server bears: stride until it is bracketed, then halve the gap."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import polars as pl
 
-from tracekit.analysis.phases import session_spans
-from tracekit.analysis.report.summary import Figures
-from tracekit.analysis.slo import Slo, check_slos
-from tracekit.analysis.verdict.backlog import open_at
-from tracekit.analysis.verdict.load import judge_load
-from tracekit.common.units import SECOND
+from tracekit.analysis.sweep.steps import Step
 
-Outcome = Literal["passed", "failed", "client_behind"]
-
-# These strides and the halving after them find any limit from 1/128 to 128 times the start, to 10%, in 8 steps.
-_STRIDES = (4, 8, 4)
-_STEPS, _CLOSE, _CLOSE_ENOUGH = 8, 1.05, 1.1
+# The search ends when the gap is this narrow, or, once it has taken its usual steps, that narrow.
+_CLOSE, _CLOSE_ENOUGH = 1.05, 1.1
+# A step that brings less than this gain in throughput has found the most that the trace can offer.
 _LEAST_GAIN = 1.05
 
 
 @dataclass(frozen=True)
-class Step:
-    level: float
-    outcome: Outcome
-    missed: list[str]  # what gave way, the furthest past its limit first
-    requests_per_s: float | None = None
-    live_sessions: float | None = None
-
-
-@dataclass(frozen=True)
 class Levels:
+    """Where a search starts, and how it moves. By default it finds any limit from 1/128 to 128 times the start."""
+
     start: float
     least: float
     most: float
     whole: bool = False  # as a concurrency is
+    inverse: bool = False  # a lower level is the heavier load, as with replicas
+    strides: tuple[float, ...] = (4, 8, 4)  # the last one repeats
+    usual_steps: int = 8
+
+    def near(self, predicted: float) -> "Levels":
+        """Three steps confirm a prediction that is right within 5%. The strides grow in case it is far off."""
+        return replace(self, start=predicted, strides=(1.09, 1.09, 1.5, 4), usual_steps=3)
 
 
-def judge_step(level: float, report: Figures, requests: pl.DataFrame) -> Step:
-    """From a run's report and its measured requests."""
-    missed = [slo["slo"] for slo in sorted(report["slos"], key=_overshoot, reverse=True) if not slo["met"]]
-    if report["verdict"]["load"] == "overloaded":
-        missed.append("overloaded")
-    if not missed and (report["ended"] in ("stopped", "error_rate") or not report["requests"]["ok"]):
-        missed.append("overloaded" if report["ended"] == "stopped" else "errors")
-    outcome: Outcome = "failed" if missed else "passed"
-    # SLOs count the client's lateness, so a pass stands. But requests that it failed to send were load not offered.
-    if report["verdict"]["client"] == "behind" and (missed or report["client"]["own_failures"]):
-        outcome = "client_behind"
-    return Step(level, outcome, missed, report["throughput"]["requests_per_s"], _live_sessions(requests))
+def replica_levels(start: int, most: int) -> Levels:
+    return Levels(start, 1, most, whole=True, inverse=True, strides=(2,))
 
 
-def _overshoot(slo: Figures) -> float:
-    value, limit = slo["value"], slo["limit"]
-    return math.inf if value is None else max(value, limit) / max(min(value, limit), 1e-9)
-
-
-def _live_sessions(requests: pl.DataFrame) -> float | None:
-    """The mean while sessions were still starting, think time included."""
-    starts, ends = session_spans(requests)
-    return float(open_at(starts, ends, np.linspace(starts.min(), starts.max(), 1000)).mean()) if len(starts) else None
-
-
-def bracket(steps: Sequence[Step]) -> tuple[Step | None, Step | None]:
-    """The highest step that passed, and the lowest above it."""
-    ordered = sorted(steps, key=lambda step: step.level)
+def bracket(steps: Sequence[Step], *, inverse: bool = False) -> tuple[Step | None, Step | None]:
+    """The heaviest step that passed, and the next heavier one."""
+    ordered = sorted(steps, key=lambda step: step.level, reverse=inverse)
     best = next((step for step in reversed(ordered) if step.outcome == "passed"), None)
-    return best, next((step for step in ordered if best is None or step.level > best.level), None)
+    heavier = ordered[ordered.index(best) + 1 :] if best else ordered
+    return best, heavier[0] if heavier else None
 
 
 def next_level(steps: Sequence[Step], levels: Levels) -> float | None:
     """None once the search is over."""
-    best, limit = bracket(steps)
-    stride = _STRIDES[min(len(steps), len(_STRIDES)) - 1]
+    best, limit = bracket(steps, inverse=levels.inverse)
+    stride = levels.strides[min(len(steps), len(levels.strides)) - 1]
+    heavier = 1 / stride if levels.inverse else stride
     if best and limit:
-        if limit.level / best.level <= (_CLOSE if len(steps) < _STEPS else _CLOSE_ENOUGH):
+        # Replicas are found to the last one, so their gap is never close.
+        if 1 < limit.level / best.level <= (_CLOSE if len(steps) < levels.usual_steps else _CLOSE_ENOUGH):
             return None
         level = math.sqrt(best.level * limit.level)
     elif best:
-        if not levels.whole and _has_levelled_off(steps):
+        if not levels.whole and stride > _CLOSE_ENOUGH and _has_levelled_off(steps):
             return None
-        level = min(best.level * stride, max(levels.most, best.level))
+        level = _stride(best.level, heavier, levels)
     elif limit:
-        level = max(limit.level / stride, min(levels.least, limit.level))
+        level = _stride(limit.level, 1 / heavier, levels)
     else:
         return levels.start
     level = round(level) if levels.whole else float(f"{level:.3g}")
     return None if any(step.level == level for step in steps) else level
+
+
+def _stride(level: float, factor: float, levels: Levels) -> float:
+    """A whole level moves by at least one. A start that is out of bounds goes no further out."""
+    if factor > 1:
+        return min(max(level * factor, level + levels.whole), max(levels.most, level))
+    return max(min(level * factor, level - levels.whole), min(levels.least, level))
 
 
 def _has_levelled_off(steps: Sequence[Step]) -> bool:
@@ -98,17 +78,10 @@ def _has_levelled_off(steps: Sequence[Step]) -> bool:
     return bool(before and after and after < _LEAST_GAIN * before)
 
 
-def has_clearly_failed(ended: pl.DataFrame, slos: Sequence[Slo], total: int, schedule_ns: float | None) -> bool:
-    """Whether a run of `total` requests is past saving, from those that have ended."""
-    measured = ended.filter("measured")
-    instant = {name: 0 for name in ended.columns if name.endswith("_ns")}
-    perfect = pl.DataFrame({**instant, "status": "ok", "output_tokens": 2, "first_chunk_tokens": 1})
-    to_come = perfect[np.zeros(max(total - ended.height, 1), np.int64)]
-    at_best = pl.concat([measured, to_come], how="diagonal_relaxed")
-    if not all(result.met for result in check_slos(at_best, [slo for slo in slos if slo.metric != "itl"])):
-        return True
-    if schedule_ns is None or not (sustained := judge_load(ended).sustained_per_s):
-        return False
-    # A burst can still drain. A backlog that would outlast the schedule by half cannot.
-    now_ns: int = ended.select(pl.col("end_ns").max()).item()
-    return now_ns + (total - ended.height) / sustained * SECOND > 1.5 * schedule_ns
+def possible_searches(levels: Levels) -> Iterator[list[float]]:
+    """The levels that a search would try, for limits all over its range."""
+    for limit in np.geomspace(min(levels.least, levels.start) / 2, max(levels.most, levels.start) * 2, 500):
+        steps: list[Step] = []
+        while level := next_level(steps, levels):
+            steps.append(Step(level, "passed" if (level <= limit) != levels.inverse else "failed", []))
+        yield [step.level for step in steps]

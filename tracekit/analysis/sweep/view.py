@@ -1,44 +1,30 @@
-"""A sweep's answer: as the object that `sweep --json` prints, in users' terms, and as charts."""
+"""A sweep for people: its answer first, and then its steps."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from tracekit.analysis.render.page import Chart, figure, series
-from tracekit.analysis.render.view import Cell, Line, Table, View, number, percent
-from tracekit.analysis.report.summary import Figures
-from tracekit.analysis.sweep.search import Step, bracket
+from tracekit.analysis.metric_table import COSTS, HEADLINES
+from tracekit.analysis.pace import KEPT_PACE
+from tracekit.analysis.render.view import Cell, Line, Table, View, counted, number, percent
+from tracekit.analysis.sweep.figures import StepFigures, SweepFigures, SweepPlan
+from tracekit.analysis.verdict.words import duration
 
-_FROM_REPORT = (
-    *("run", "ended", "verdict", "requests", "ttft_ms", "tpot_ms", "e2e_ms"),
-    *("cache_hit_ratio", "throughput", "speedup", "slos"),
-)
-_IN_WORDS = {
-    "scale": "{:g} times the trace's traffic",
-    "speed": "{:g} times the trace's speed",
-    "concurrency": "a concurrency of {:g}",
+_FAULTS = {
+    "overloaded": "it is overloaded",
+    "errors": "too many of its requests fail",
+    "unproven": "the run cannot show that it keeps up",
 }
-_FAULTS = {"overloaded": "it is overloaded", "errors": "its requests fail"}
-_KEPT_PACE = 0.9
+# E2E follows from the other two, and the table is wide enough without it.
+_TABLED = [latency for latency in HEADLINES if latency.ends_at != "end_ns"]
+_STATISTICS = ("p50", "p99")
 
 
-def sweep_figures(by: str, slos: Sequence[str], done: Sequence[tuple[Step, Figures]], *, finished: bool) -> Figures:
-    """`done` has each step with its run's report."""
-    steps = {
-        step.level: asdict(step) | {name: report[name] for name in _FROM_REPORT}
-        for step, report in sorted(done, key=lambda each: each[0].level)
-    }
-    best, limit = bracket([step for step, _ in done])
-    return {
-        "by": by,
-        "slos": list(slos),
-        "simulated": any(report["simulated"] for _, report in done),
-        "finished": finished,
-        "best": best and best.level,
-        "best_step": best and steps[best.level],
-        "limit": limit and limit.level,
-        "limited_by": limit and ("client" if limit.outcome == "client_behind" else limit.missed[0]),
-        "steps": list(steps.values()),
-    }
+def load_in_words(by: str, level: float) -> str:
+    if by == "replicas":
+        return counted(int(level), "replica")
+    if by == "concurrency":
+        return f"a concurrency of {level:g}"
+    return f"{level:g} times the trace's {'traffic' if by == 'scale' else 'speed'}"
 
 
 def outcome_in_words(outcome: str, missed: Sequence[str]) -> str:
@@ -47,21 +33,21 @@ def outcome_in_words(outcome: str, missed: Sequence[str]) -> str:
     return missed[0] if missed[0] in _FAULTS else f"missed {missed[0]}"
 
 
-def sweep_view(figures: Figures) -> View:
-    columns = [figures["by"], "TTFT p50", "p99", "TPOT p50", "p99", "hit ratio", "requests/s", "tokens/min in", "out"]
+def sweep_view(figures: SweepFigures) -> View:
+    latencies = [f"{latency.title} {name}" for latency in _TABLED for name in _STATISTICS]
+    columns = [figures["by"], *latencies, "hit ratio", "requests/s", "tokens/min in", "out", "failed", "result"]
     caption = "Times are in ms, over the requests that were ok."
-    caption += " * Stopped early." * any(step["ended"] == "stopped" for step in figures["steps"])
-    table = Table([*columns, "failed", "result"], list(map(_row, figures["steps"])), caption)
-    title = f"Sweep by {figures['by']}" + " (simulated)" * figures["simulated"]
-    return View(
-        title, [table, Line("SLOs", ", ".join(figures["slos"]) or "None: only overload counts."), *_answer(figures)]
-    )
+    if any(step["ended"] == "stopped" for step in figures["steps"]):
+        caption += " * Stopped early."
+    slos = Line("SLOs", ", ".join(figures["slos"]) or "None: only overload and failures count.")
+    parts: list[Line | Table] = [*_answer(figures), slos, Table(columns, list(map(_row, figures["steps"])), caption)]
+    return View(f"Sweep by {figures['by']}{' (simulated)' if figures['simulated'] else ''}", parts)
 
 
-def _row(step: Figures) -> list[Cell]:
+def _row(step: Mapping[str, Any]) -> list[Cell]:
     return [
-        f"{step['level']:g}" + "*" * (step["ended"] == "stopped"),
-        *(step[metric][statistic] for metric in ("ttft_ms", "tpot_ms") for statistic in ("p50", "p99")),
+        f"{step['level']:g}{'*' if step['ended'] == 'stopped' else ''}",
+        *(step[latency.key][name] for latency in _TABLED for name in _STATISTICS),
         percent(step["cache_hit_ratio"]),
         *(step["throughput"][name] for name in ("requests_per_s", "input_tokens_per_min", "output_tokens_per_min")),
         step["requests"]["failed"],
@@ -69,63 +55,72 @@ def _row(step: Figures) -> list[Cell]:
     ]
 
 
-def _answer(figures: Figures) -> Iterator[Line]:
-    best, cause, load = figures["best_step"], figures["limited_by"], _IN_WORDS[figures["by"]].format
+def _answer(figures: SweepFigures) -> Iterator[Line]:
+    best, cause, limit = figures["best_step"], figures["limited_by"], figures["limit"]
     if best:
-        at_least = "at least " * (cause in (None, "client") or not figures["finished"])
-        rates = f"{number(best['requests_per_s'])} requests/s and {number(best['live_sessions'])} live sessions"
-        yield Line("Capacity", f"The server takes {at_least}{load(best['level'])}: {rates}.", "good")
+        yield Line("Capacity", _capacity(figures, best), "good")
     elif cause == "client" or not figures["finished"]:
         yield Line("Capacity", "Not known: no step has passed.", "warn")
     else:
-        yield Line("Capacity", "No load that was tried passes.", "bad")
-    if cause == "client":
-        words = "tracekit fell behind, so the server's limit is not known. Give it idle cores and more --workers"
-        yield Line("Limit", f"At {load(figures['limit'])}, {words}.", "warn")
-    elif cause:
-        yield Line("Limit", f"At {load(figures['limit'])}, {_FAULTS.get(cause, f'{cause} gives way first')}.")
-    elif best and figures["finished"]:
+        yield Line("Capacity", "No step that was tried passes.", "bad")
+    if cause and limit:
+        at = f"{'With' if figures['by'] == 'replicas' else 'At'} {load_in_words(figures['by'], limit)}"
+        if cause == "client":
+            words = "tracekit fell behind, so the server's limit is not known. Give it idle cores and more --workers"
+            yield Line("Limit", f"{at}, {words}.", "warn")
+        else:
+            yield Line("Limit", f"{at}, {_FAULTS.get(cause, f'{cause} gives way first')}.")
+    elif best and figures["finished"] and figures["by"] != "replicas":
         yield Line("Limit", "Not reached. A larger trace, or higher --levels, would load the server further.", "warn")
+    if best and best["cost"]:
+        yield Line("Cost", _cost(best["cost"]))
     if not figures["finished"]:
         yield Line("Note", "The sweep was interrupted.", "warn")
     if best:
         yield from (Line("Note", note, "warn") for note in _notes(figures, best))
 
 
-def _notes(figures: Figures, best: Figures) -> Iterator[str]:
+def _capacity(figures: SweepFigures, best: StepFigures) -> str:
+    load = load_in_words(figures["by"], best["level"])
+    rates = f"{number(best['requests_per_s'])} requests/s and {number(best['live_sessions'])} live sessions"
+    if figures["by"] == "replicas":
+        return f"It takes {load} to serve {rates}."
+    is_open = figures["limited_by"] in (None, "client") or not figures["finished"]
+    return f"The server takes {'at least ' if is_open else ''}{load}: {rates}."
+
+
+def _cost(costs: Mapping[str, Any]) -> str:
+    prices = [f"{number(costs[name])} for {cost.title}" for name, cost in COSTS.items() if costs[name] is not None]
+    return f"At that load, on {counted(costs['gpus'], 'GPU')}: {', or '.join(prices) or 'unknown'}."
+
+
+def _notes(figures: SweepFigures, best: StepFigures) -> Iterator[str]:
     if figures["by"] == "speed":
         yield "Speed leaves the cache's working set as it was, so this overstates room for more users. Try --by scale."
-        if (achieved := best["speedup"]["achieved"]) and achieved < _KEPT_PACE * best["level"]:
+        if (achieved := best["speedup"]["achieved"]) and achieved < KEPT_PACE * best["level"]:
             yield f"Turns wait for their replies, so the traffic really went {number(achieved)} times as fast."
     if best["verdict"]["load"] == "too_short":
         yield "The best step was too short to show a slowly growing backlog. Use a longer trace, or --loop."
+    if best["verdict"]["workload"] == "differs":
+        yield "In the best step the server did other work than the trace's. Its report says how."
     if best["requests"]["failed"]:
-        yield f"{best['requests']['failed']:,} of the best step's requests failed. --slo 'error_rate<1%' bounds that."
-    if lower := [f"{step['level']:g}" for step in figures["steps"] if step["level"] < best["level"] and step["missed"]]:
-        yield f"A lower level did not pass ({', '.join(lower)}), so the answer is noisy. Use a longer trace."
+        yield f"{counted(best['requests']['failed'], 'request')} failed in the best step."
+    inverse = figures["by"] == "replicas"
+    lighter = [step for step in figures["steps"] if step["missed"] and (step["level"] < best["level"]) != inverse]
+    if lighter:
+        levels = ", ".join(f"{step['level']:g}" for step in lighter)
+        yield f"A lighter step did not pass ({levels}), so the answer is noisy. Use a longer trace."
 
 
-def sweep_charts(figures: Figures) -> Iterator[Chart]:
-    steps = [step for step in figures["steps"] if step["ended"] != "stopped"]
-    caption = f"The steps that ran to their end, by {figures['by']}. A cross did not pass."
-    points = {
-        "mode": "lines+markers+text",
-        "text": [f"{step['level']:g}" for step in steps],
-        "textposition": "top center",
-        "cliponaxis": False,
-        "marker": {"size": 9, "symbol": ["circle" if step["outcome"] == "passed" else "x" for step in steps]},
-    }
-    requests, total, per_user = (
-        [step["throughput"][name] for step in steps]
-        for name in ("requests_per_s", "output_tokens_per_s", "output_tokens_per_s_per_user")
-    )
-    for name in ("TTFT", "TPOT", "E2E"):
-        seen = [step[f"{name.lower()}_ms"] for step in steps]
-        lines = [series(rank, requests, [each[rank] for each in seen], **points) for rank in ("p50", "p99")]
-        yield Chart(
-            f"{name} against throughput",
-            figure(lines, "requests/s", "ms", yaxis={"type": "log", "minorloglabels": "complete"}),
-            caption,
+def plan_view(plan: SweepPlan) -> View:
+    first, highest = (load_in_words(plan["by"], plan[name]) for name in ("first_level", "highest_level"))
+    lines = [Line("Steps", f"Up to {plan['most_steps']}. The first is at {first}, and none goes past {highest}.")]
+    if plan["most_s"] is None or plan["first_step_s"] is None:
+        lines.append(Line("Time", "Not known, since the server sets the pace. Add --duration to bound each step."))
+    else:
+        words = (
+            f"Up to {duration(plan['most_s'])} of sending, of which the first step takes "
+            f"{duration(plan['first_step_s'])}. Each step also waits for its last replies."
         )
-    trade = figure([series("median user", total, per_user, **points)], "output tokens/s in all", "tokens/s per user")
-    yield Chart("Each user's speed against the total", trade, caption)
+        lines.append(Line("Time", words))
+    return View("Dry run: nothing was sent", lines)

@@ -1,0 +1,39 @@
+"""A comparison's charts, with the sides overlaid."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+
+from tracekit.analysis import metrics
+from tracekit.analysis.compare.comparison import LABELS
+from tracekit.analysis.compare.sides import Paired, Side
+from tracekit.analysis.metric_table import HEADLINES
+from tracekit.analysis.render.page import Chart, figure, series
+from tracekit.common.units import SECOND
+
+_WINDOWS = 40
+
+
+def compare_charts(sides: Sequence[Side], paired: Paired) -> Iterator[Chart]:
+    names = [f"{label}: {side.path}" for label, side in zip(LABELS, sides, strict=False)]
+    at_ns = paired[0][0].select(metrics.at_ns()).to_series()
+    shares = np.r_[np.arange(0, 0.99, 0.005), np.linspace(0.99, 1, 11)]
+    for latency in HEADLINES:
+        spread, course = [], []
+        for name, frames in zip(names, paired, strict=True):
+            window = pl.int_range(pl.len()) * _WINDOWS // pl.len()
+            seen = pl.concat(rows.select(at_ns, window=window, ms=latency.user_ms) for rows in frames)
+            if (seen := seen.drop_nulls()).height:
+                spread.append(series(name, np.quantile(seen["ms"], shares, method="nearest"), shares * 100))
+                medians = seen.group_by("window").agg(pl.col("ms").median(), at=pl.col("at_ns").mean()).sort("at")
+                course.append(series(name, medians["at"] / SECOND, medians["ms"]))
+        if spread:
+            title, caption = latency.title, "A line that stops under 100% is missing its failed requests."
+            yield Chart(
+                title,
+                figure(spread, "ms", "% of requests within", xaxis={"type": "log", "minorloglabels": "complete"}),
+                caption,
+            )
+            over_time = figure(course, "time in A (s)", "ms", yaxis={"rangemode": "tozero"})
+            yield Chart(f"{title} through the run", over_time, "The median of the same requests on each side.")
