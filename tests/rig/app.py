@@ -1,6 +1,5 @@
 """An app for the rig tests to record: `python app.py agent|few-shot SEED`. Each seed has prompts of its own."""
 
-import os
 import random
 import sys
 
@@ -45,7 +44,9 @@ def few_shot():
     client, system = openai.OpenAI(api_key="none", max_retries=0), text(130)
     for _ in range(8):
         examples = [(role, text(words)) for role, words in [("user", 600), ("assistant", 20)] * 2]
-        messages = [{"role": role, "content": said} for role, said in [("system", system), *examples, ("user", text(40))]]
+        messages = [
+            {"role": role, "content": said} for role, said in [("system", system), *examples, ("user", text(40))]
+        ]
         client.chat.completions.create(model="smollm", messages=messages, max_tokens=12)
 
 

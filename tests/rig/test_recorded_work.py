@@ -40,7 +40,9 @@ def test_prompts_and_hits_are_as_recorded(record, engine_url, tmp_path, app):
     trace = record(app)
     recorded = tracekit.read_trace(trace)
     figures, requests = replayed(trace, engine_url, tmp_path / "run", output_length="forced")
-    print(f"recorded {hit_ratio(recorded):.1%}, replayed {hit_ratio(requests):.1%}", figures["workload"], figures["notes"])
+    print(
+        f"recorded {hit_ratio(recorded):.1%}, replayed {hit_ratio(requests):.1%}", figures["workload"], figures["notes"]
+    )
     assert hit_ratio(requests) == pytest.approx(hit_ratio(recorded), abs=0.03)
     assert figures["workload"]["input_drift"] == pytest.approx(0, abs=0.02)
     assert not {"cache", "cut_prompts", "decode", "drift"} & {note["kind"] for note in figures["notes"]}
