@@ -7,6 +7,7 @@ import msgspec
 
 from tracekit.common.columns import describe
 from tracekit.run import schema as run
+from tracekit.sim.twin import Twin
 from tracekit.trace import schema as trace
 from tracekit.workloads.spec import Workload
 
@@ -14,6 +15,8 @@ from tracekit.workloads.spec import Workload
 def schemas() -> dict[str, str]:
     run_info = msgspec.json.schema(run.RunInfo)
     del run_info["$defs"]["RunInfo"]["properties"]["tracekit_version"]["default"]
+    twin = msgspec.json.schema(Twin)
+    del twin["$defs"]["Twin"]["properties"]["tracekit_version"]["default"]
     contents = {
         "trace.columns.json": {"format_version": trace.FORMAT_VERSION, "columns": describe(trace.COLUMNS)},
         **{
@@ -21,6 +24,7 @@ def schemas() -> dict[str, str]:
             for table, columns in run.TABLES.items()
         },
         "run.schema.json": run_info,
+        "twin.schema.json": twin,
         "workload.schema.json": msgspec.json.schema(Workload),
     }
     return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tracekit.jobs.compare import compare as compare
     from tracekit.jobs.explain import explain as explain
     from tracekit.jobs.export import export as export
+    from tracekit.jobs.fit import fit as fit
     from tracekit.jobs.import_trace import import_trace as import_trace
     from tracekit.jobs.inspect import inspect as inspect
     from tracekit.jobs.record import record as record
@@ -35,6 +36,7 @@ _HOMES = {
     "dry_run": "jobs.replay",
     "explain": "jobs.explain",
     "export": "jobs.export",
+    "fit": "jobs.fit",
     "import_trace": "jobs.import_trace",
     "inspect": "jobs.inspect",
     "load_run": "jobs.report",

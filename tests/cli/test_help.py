@@ -29,7 +29,7 @@ def test_options_and_commands_are_grouped():
     assert re.search(r"\nRead the results:\n  report ", CliRunner().invoke(app, ["-h"]).output)
 
 
-@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"replay", "sweep", "serve"}))  # those pass **options on
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"replay", "sweep", "serve", "fit"}))  # those pass **options on
 def test_python_keywords_are_the_options(name):
     keywords = inspect.signature(getattr(tracekit, name.replace("import", "import_trace"))).parameters
     flags = {param.opts[0] for param in COMMANDS[name].params if param.opts[0].startswith("--")}

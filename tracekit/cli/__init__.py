@@ -12,6 +12,7 @@ from tracekit.cli.help import Command, CommandGroup
 _COMMANDS = {
     "Make a trace": ["record", "import_", "transform", "anonymize", "inspect", "export"],
     "Put load on a server": ["replay", "sweep", "serve"],
+    "Predict a server": ["fit"],
     "Read the results": ["report", "explain", "compare"],
 }
 

@@ -1,5 +1,6 @@
 """Replays a trace against a server, into a run folder."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -20,6 +21,7 @@ from tracekit.content.transform import scale
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server
+from tracekit.jobs.twin import TwinReplay
 from tracekit.replayer.driver.control import Driver
 from tracekit.replayer.driver.feed import Feed, Selection
 from tracekit.replayer.driver.launch import LocalWorker, Worker
@@ -91,7 +93,7 @@ def replay(
                 with _workers(chosen) as start_workers:
                     if number == 1:
                         job = _Job(chosen, target, *_open(trace, chosen, target), progress, stop_when)
-                        if not target.urls:
+                        if not (target.urls or chosen.twin):
                             target.urls = [parse_url(stack.enter_context(simulated_server()))]
                             job.say("No --url was given, so this runs against a simulated server.")
                     run = folder / f"run-{number}" if repeat else folder
@@ -170,7 +172,7 @@ def _open(source: TraceSource, options: ReplayOptions, target: Target) -> tuple[
 def _workers(options: ReplayOptions) -> Iterator[StartWorkers]:
     """The first local worker starts at once, so that it is ready by the time that the trace has been read."""
     with ExitStack() as stack:
-        first: list[Worker] = [] if options.ray else [stack.enter_context(closing(LocalWorker()))]
+        first: list[Worker] = [] if options.ray or options.twin else [stack.enter_context(closing(LocalWorker()))]
 
         def start(count: int) -> list[Worker]:
             if options.ray:
@@ -195,9 +197,6 @@ class _Job:
 
     def run(self, start_workers: StartWorkers, folder: Path, interrupts: Interrupts, new_parent: NewParent) -> Ending:
         options, secrets = self.options, self.target.secrets
-        chunks_per_s = expected_chunks_per_s(self.survey, options, len(self.target.urls))
-        workers = start_workers(worker_count(options, chunks_per_s, self.say))
-        setup = prepare(options, self.target, self.survey, self.say)
         load = Load(
             closed=options.mode == "closed",
             speed=options.speed_factor,
@@ -206,6 +205,16 @@ class _Job:
             duration_ns=options.time_ns("duration"),
             skip_after_failure=options.on_failure == "skip",
         )
+        if options.twin:
+            twin = TwinReplay(options, self.survey, load, self.say)
+            self.say(f"Predicting {self.trace_info.name} with {os.fspath(options.twin)}, into {folder}")
+            with self._watching(interrupts) as watch:
+                return twin.run(self.trace_info, folder, new_parent, interrupts, watch)
+        chunks_per_s = expected_chunks_per_s(self.survey, options, len(self.target.urls))
+        workers = start_workers(worker_count(options, chunks_per_s, self.say))
+        if len(workers) > 1 and options.router in ("least-loaded", "prefix"):
+            self.say(f"Each of the {len(workers)} workers routes on its own. For one router, use --workers 1.")
+        setup = prepare(options, self.target, self.survey, self.say)
         selection = Selection(
             setup.apis,
             options.time_ns("measure_from") or 0,
@@ -215,7 +224,16 @@ class _Job:
             len(setup.endpoints),
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
-        plan = Plan(setup.endpoints, load, setup.settings, setup.deadlines, feed.lap, secrets, metrics=setup.metrics)
+        plan = Plan(
+            setup.endpoints,
+            load,
+            setup.settings,
+            setup.deadlines,
+            feed.lap,
+            secrets,
+            metrics=setup.metrics,
+            router=options.router,
+        )
         stored = options.described()
         stored["extra_body"] = json_without(secrets, orjson.dumps(self.target.extra_body))
         stored["request_id_prefix"] = setup.settings.request_id_prefix
@@ -231,20 +249,26 @@ class _Job:
         )
         interrupts.defer_first()
         # Only now, so that a run that cannot start replaces nothing.
-        writer, line = RunWriter(folder, info, new_parent), ProgressLine()
+        writer = RunWriter(folder, info, new_parent)
         self.say(f"Replaying {self.trace_info.name} against {', '.join(setup.info.urls)}, into {folder}")
+        with self._watching(interrupts) as watch:
+            Driver(workers, plan, feed, writer, info).run(watch)
+        with suppress(OSError):  # with no room to merge them, the small parts serve as well
+            writer.merge_parts()
+        return info.ended
+
+    @contextmanager
+    def _watching(self, interrupts: Interrupts) -> Iterator[Callable[[Progress], Ending | None]]:
+        line = ProgressLine()
 
         def watch(progress: Progress) -> Ending | None:
             if self.shows_progress:
                 line.show(progress)
             return "interrupted" if interrupts.came else self._reason_to_stop(progress)
 
-        Driver(workers, plan, feed, writer, info).run(watch)
+        yield watch
         if self.shows_progress:
             line.clear()
-        with suppress(OSError):  # with no room to merge them, the small parts serve as well
-            writer.merge_parts()
-        return info.ended
 
     def _reason_to_stop(self, progress: Progress) -> Ending | None:
         if (limit := self.options.error_rate_limit) and (progress.recent_error_rate or 0) > limit:

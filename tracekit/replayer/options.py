@@ -10,12 +10,13 @@ from tracekit.common.errors import InputError, require_utf8
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import Factor, Time, parse_factor, parse_time
 from tracekit.run.labels import Labels, parse_labels
-from tracekit.run.options import RunOptions, has_schedule
+from tracekit.run.options import RouterName, RunOptions, has_schedule
 
 ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
 MAIN_PANEL = "Most used"
 _MAX_COUNT = 1_000_000
 _MAX_WORKERS = 1024
+_TWIN_COUNTS = {"replicas": (1, 1024), "cache_tokens": (256, 10**12)}
 
 
 def _about(panel: str, metavar: str | None, text: str) -> dict[str, str | None]:
@@ -38,6 +39,10 @@ def _prompts(metavar: str | None, text: str) -> dict[str, str | None]:
     return _about("Prompts and replies", metavar, text)
 
 
+def _twin(metavar: str | None, text: str) -> dict[str, str | None]:
+    return _about("Twin", metavar, text)
+
+
 def _limits(metavar: str | None, text: str) -> dict[str, str | None]:
     return _about("Failures", metavar, text)
 
@@ -46,6 +51,9 @@ def _limits(metavar: str | None, text: str) -> dict[str, str | None]:
 class ReplayOptions:
     url: str | Sequence[str] = field(
         default=(), metadata=_main("URL", "The server; repeat for several. Default: TRACEKIT_URL, else simulated.")
+    )
+    router: RouterName = field(
+        default="session", metadata=_server("NAME", f"Shares out requests: {', '.join(get_args(RouterName))}.")
     )
     model: str | None = field(
         default=None, metadata=_main("NAME", "Default: the recorded one if served, else the server's only one.")
@@ -133,6 +141,12 @@ class ReplayOptions:
         default=None, metadata=_prompts("NAME|FILE", "Cut the corpus with this tokenizer, for exact lengths.")
     )
 
+    twin: StrPath | None = field(
+        default=None, metadata=_twin("FILE", 'Send nothing: predict the run with this twin from "tracekit fit".')
+    )
+    replicas: int | None = field(default=None, metadata=_twin("N", "So many of the twin's engines. Default: 1."))
+    cache_tokens: int | None = field(default=None, metadata=_twin("N", "Another KV size for each of them."))
+
     timeout: Time = field(default="10m", metadata=_limits("TIME", "Fail a request that gives no output for this long."))
     max_time: Time = field(default="1h", metadata=_limits("TIME", "Fail a request that takes this long in all."))
     on_failure: Literal["continue", "skip"] = field(
@@ -158,8 +172,15 @@ class ReplayOptions:
             if value is not None and not (isinstance(value, int) and least <= value <= _MAX_COUNT):
                 raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least} to {_MAX_COUNT:,}.")
         parse_labels(self.label)
+        for name, (least, most) in _TWIN_COUNTS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"{flag(name)}: {value!r} is not a whole number from {least:,} to {most:,}.")
+            if value is not None and not self.twin:
+                raise InputError(f"{flag(name)} changes a twin. Add --twin, or leave it out.")
         self.described()  # parses every time and factor
         for wrong, message in (
+            (self.twin and (self.url or self.ray), "--twin sends nothing, so it takes no --url and no --ray."),
             (self.loop and self.duration is None, "--loop never ends without --duration. Add one."),
             (
                 self.loop and self.speed_factor == math.inf and not self.concurrency,
@@ -228,6 +249,9 @@ class ReplayOptions:
             api=self.api,
             session_header=self.session_header,
             replica_header=self.replica_header,
+            router=self.router,
+            replicas=self.replicas,
+            cache_tokens=self.cache_tokens,
             mode=self.mode,
             speed="max" if self.speed_factor == math.inf else self.speed_factor,
             scale=self.scale_factor,

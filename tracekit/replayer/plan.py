@@ -7,7 +7,7 @@ import msgspec
 from tracekit.common.units import SECOND
 from tracekit.content.render import Template, TraceMessage
 from tracekit.content.warm import WarmPrefixes
-from tracekit.run.options import has_schedule
+from tracekit.run.options import RouterName, has_schedule
 from tracekit.wire.apis import DEFAULT_API
 from tracekit.wire.profiles import PROFILES, Profile
 from tracekit.wire.urls import Url
@@ -128,6 +128,7 @@ class Plan(msgspec.Struct, frozen=True, tag=True):
     secrets: list[str] = []
     worker: int = 0
     metrics: list[MetricsSource] = []
+    router: RouterName = "session"
 
 
 def body_kind(api: str, options: dict[str, Any], *, has_tools: bool) -> str:

@@ -3,6 +3,8 @@
 import math
 from typing import Any, Literal, TypedDict
 
+RouterName = Literal["session", "round-robin", "least-loaded", "prefix"]
+
 
 class RunOptions(TypedDict, total=False):
     """What shapes the load, and nothing that can hold a secret. A run that was not replayed has few of them."""
@@ -11,6 +13,9 @@ class RunOptions(TypedDict, total=False):
     api: str | None
     session_header: str | None
     replica_header: str | None
+    router: RouterName
+    replicas: int | None
+    cache_tokens: int | None
     mode: Literal["closed", "open"]
     speed: float | Literal["max"]
     scale: float

@@ -145,6 +145,15 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     lost_requests: list[int] = []  # given to a worker that died, and not logged
 
 
+class PredictionInfo(msgspec.Struct, kw_only=True):
+    """Of a run that a twin made in virtual time."""
+
+    twin: str
+    trusted: bool
+    reasons: list[str]  # why not
+    ranges: dict[str, tuple[float, float]]  # 90% ranges in ms, by figure
+
+
 class RunInfo(msgspec.Struct, kw_only=True):
     """run.json. It says `cut_short` until the run ends, so that a killed run tells the truth."""
 
@@ -161,6 +170,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     error: str | None = None
     kernel_stamps: bool = True  # false where some at_ns is only read_ns
     workers: list[WorkerInfo] = []
+    prediction: PredictionInfo | None = None
     labels: dict[str, str] = {}
 
     @property

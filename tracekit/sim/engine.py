@@ -12,7 +12,7 @@ from heapq import heappop, heappush
 
 from tracekit.content.prefix import Prefix
 from tracekit.sim.cache import PrefixCache, TokenRun
-from tracekit.sim.spec import LARGEST, EngineSpec
+from tracekit.sim.spec import LARGEST, EngineSpec, attention_pairs
 
 # SGLang admits a request only if there is room for its reply, and for a share of what running replies still need.
 # The share falls with each decode step since the engine was idle. These are its defaults.
@@ -73,7 +73,6 @@ class Engine:
         self.steps: Steps | None = None  # those under way
         self.decode_steps = 0
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
-        self.left: list[tuple[Job, int, int]] | None = None  # if set: job, from and to which decode step it decoded
         self._finished_steps = self._idle_at_decode_step = 0
         self._prefilling: list[Job] = []
         self._decodes = self._context = 0  # the decoding jobs, and their tokens
@@ -103,6 +102,16 @@ class Engine:
                 steps.count = min(steps.count, before_it)
         self.waiting.append(job)
 
+    def cut_short(self, elapsed_ns: int) -> None:
+        """End the steps under way with the one that is running so long after their start."""
+        if self.steps:
+            self.steps.count = self.steps.begun_by(elapsed_ns)
+
+    def remember(self, prefix: Prefix) -> None:
+        """Have this prompt in the cache, as if it had just been served."""
+        tokens = self._whole_blocks(prefix.tokens) if self.spec.prefix_cache else 0
+        self.cache.release(self.cache.hold(self.cache.root, prefix, tokens), tokens)
+
     def abort(self, job: Job) -> None:
         if job in self.running:
             self._remove(job)
@@ -124,7 +133,7 @@ class Engine:
                 break
             job = self._prefilling[prompts]
             chunk = min(job.tokens - job.computed, budget - prefill)
-            attention += chunk * job.computed + chunk * (chunk + 1) // 2
+            attention += attention_pairs(job.computed, chunk)
             context += job.computed
             job.computed += chunk
             prefill += chunk
@@ -251,8 +260,6 @@ class Engine:
         if job.joined is None:
             self._prefilling.remove(job)
         else:
-            if self.left is not None:
-                self.left.append((job, job.joined, self.decode_steps))
             job.generated += self.decode_steps - job.joined
             job.joined = None
             job.computed = job.tokens

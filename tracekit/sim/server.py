@@ -34,6 +34,7 @@ class Server:
         self._engine, self._faults = Engine(spec), faults
         self._starvation = Starvation()
         self._has_work = asyncio.Event()
+        self._front_door = asyncio.Lock()
         self._tokens: dict[Job, asyncio.Queue[None]] = {}
         self._stored: OrderedDict[str, bytes] = OrderedDict()
         self._stored_bytes = 0
@@ -128,7 +129,9 @@ class Server:
 
     async def _generate(self, answer: Answer, words: list[str], stream: web.StreamResponse | None) -> None:
         if delay_ns := self._engine.spec.delay_ns(answer.job.prompt_tokens):
-            await asyncio.sleep(delay_ns / SECOND)
+            arrival_ns = time.monotonic_ns() + delay_ns
+            async with self._front_door:  # in order, so that a short prompt does not overtake a long one
+                await asyncio.sleep(max(arrival_ns - time.monotonic_ns(), 0) / SECOND)
         tokens = self._tokens[answer.job] = asyncio.Queue()
         self._engine.add(answer.job)
         self._has_work.set()

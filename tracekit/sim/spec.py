@@ -21,6 +21,11 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=LARGEST)]
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 
 
+def attention_pairs(computed: int, chunk: int) -> int:
+    """Each token of a prompt's chunk attends to those before it, and to itself."""
+    return chunk * computed + chunk * (chunk + 1) // 2
+
+
 class StepCost(msgspec.Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields=True):
     """A step's time in ms is `by_tokens` at its decodes and prompt tokens together, plus each of the other terms."""
 

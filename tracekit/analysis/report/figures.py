@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 from tracekit.analysis.explain.figures import WhySlow
 from tracekit.analysis.intervals import Distribution
 from tracekit.analysis.pace import Speedup
+from tracekit.analysis.report.prediction import Prediction
 from tracekit.analysis.slo import SloFigures
 from tracekit.analysis.verdict.workload import WorkloadFigures
 from tracekit.run.schema import Ending
@@ -134,6 +135,7 @@ class Note(TypedDict):
 class ReportFigures(Latencies, Shares):
     run: str
     simulated: bool
+    prediction: Prediction | None
     ended: Ending
     slice: TimeSlice | None
     verdict: Verdicts

@@ -39,7 +39,7 @@ def _about_the_run(info: RunInfo) -> Iterator[tuple[str, str]]:
         if worker.died:
             lost = counted(len(worker.lost_requests), "request")
             yield "incomplete", f"Worker {index} on {worker.node} died and took {lost} with it; run.json lists them."
-    if info.target.simulated:
+    if info.target.simulated and not info.prediction:
         yield "simulated", "The server was simulated, so these figures say nothing of a real one. Name one with --url."
     if not info.kernel_stamps:
         yield "stamps", "Some chunk times are not from the kernel, so they include tracekit's delay in reading them."

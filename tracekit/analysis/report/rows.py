@@ -36,7 +36,7 @@ def _context(figures: ReportFigures) -> dict[str, Any]:
     """What a row needs beside it to be read rightly, once it has been pasted somewhere else."""
     return {
         "run": figures["run"],
-        "server": "simulated" if figures["simulated"] else "real",
+        "server": "predicted" if figures["prediction"] else "simulated" if figures["simulated"] else "real",
         "ended": figures["ended"],
         **figures["verdict"],
         "tokens_source": "estimate" if figures["workload"]["estimated_requests"] else "server",

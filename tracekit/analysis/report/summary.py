@@ -31,6 +31,7 @@ from tracekit.analysis.report.figures import (
     TimeSlice,
 )
 from tracekit.analysis.report.notes import notes_on
+from tracekit.analysis.report.prediction import prediction_of
 from tracekit.analysis.slo import Slo, check_slos, is_good
 from tracekit.analysis.verdict.backlog import Times, open_at
 from tracekit.analysis.verdict.client import judge_client
@@ -79,6 +80,7 @@ def summarize(
     figures: ReportFigures = {
         "run": str(run.path),
         "simulated": info.target.simulated,
+        "prediction": prediction_of(info, is_whole_run=time_slice is None),
         "ended": info.ended,
         "slice": time_slice,
         "verdict": {"load": load.verdict, "client": client.verdict, "workload": workload.verdict},

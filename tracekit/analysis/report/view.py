@@ -8,6 +8,7 @@ from tracekit.analysis.explain.view import why_slow_line
 from tracekit.analysis.metric_table import COSTS
 from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, price, stretch
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
+from tracekit.analysis.report.prediction import prediction_lines
 from tracekit.analysis.report.tables import group_table, latency_tables
 from tracekit.analysis.slo import SloFigures, parse_slo
 from tracekit.analysis.verdict.view import episode_tables
@@ -21,9 +22,9 @@ _QUOTED_CHARS = 160
 def report_view(info: RunInfo, figures: ReportFigures, *, quote_errors: bool = True, intervals: bool = False) -> View:
     """A server's error can echo a prompt, so a view that is for sharing leaves out `quote_errors`."""
     parts: list[Line | Table] = [
+        *prediction_lines(figures["prediction"]),
         _load_verdict(figures),
-        _client_verdict(figures),
-        _workload_verdict(figures),
+        *([] if info.prediction else [_client_verdict(figures), _workload_verdict(figures)]),
         *why_slow_line(figures["why_slow"]),
         *map(_slo, figures["slos"]),
         *(Line("note", note["text"], "warn") for note in figures["notes"]),
@@ -43,6 +44,10 @@ def _title(info: RunInfo, figures: ReportFigures) -> str:
     options = info.options
     target = "the simulated server" if info.target.simulated else ", ".join(info.target.urls)
     facts = [f"{info.trace.name} on {target}"]
+    if info.prediction:
+        facts = [f"{info.trace.name} predicted on {counted(len(info.target.urls), 'replica')}"]
+    if len(info.target.urls) > 1 and "router" in options:
+        facts.append(f"{options['router']} router")
     if "mode" in options:
         facts.append(f"{options['mode']} loop")
     if options.get("concurrency"):

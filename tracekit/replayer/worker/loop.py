@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from tracekit.common.units import US
 from tracekit.replayer.channel import WorkerCounts
-from tracekit.replayer.worker.log import Log
 from tracekit.replayer.worker.requests import session_of
 from tracekit.replayer.worker.schedule import Schedule, Task
 
@@ -70,9 +69,21 @@ class RowSource(Protocol):
         """Do one small piece of work, and tell whether there was any."""
 
 
+class RequestLog(Protocol):
+    def add_request(self, columns: dict[str, Any]) -> None: ...
+
+    def step(self, now_ns: int) -> bool:
+        """Do one small piece of writing, and tell whether there was any."""
+
+    def is_pressing(self, now_ns: int) -> bool:
+        """Whether its next step can wait no longer for a gap between sends."""
+
+    def finish(self) -> None: ...
+
+
 class Loop:
     def __init__(
-        self, schedule: Schedule, client: LoopClient, clock: Callable[[], int], source: RowSource, log: Log
+        self, schedule: Schedule, client: LoopClient, clock: Callable[[], int], source: RowSource, log: RequestLog
     ) -> None:
         self._schedule, self._client, self._now, self._source, self._log = schedule, client, clock, source, log
 

@@ -71,7 +71,7 @@ class Mailbox:
             self._awaits_rows = True
         adds = bool(self._lines) and schedule.wants_rows(now_ns)
         if adds and self.plan:
-            schedule.add(_on_lap(*self._lines.popleft(), self.plan.lap))
+            schedule.add(row_on_lap(*self._lines.popleft(), self.plan.lap))
         schedule.all_added |= self._has_last_rows and not self._lines
         return self.channel.send_some() or adds
 
@@ -81,7 +81,7 @@ class Mailbox:
             self.channel.send_all()  # the disk is too slow: fall behind, and say so, rather than grow without bound
 
 
-def _on_lap(lap: int, line: bytes, length: Lap) -> Row:
+def row_on_lap(lap: int, line: bytes, length: Lap) -> Row:
     row = _decode_row(line)
     if lap:
         row.lap = lap

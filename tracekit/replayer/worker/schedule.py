@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 
 from tracekit.common.units import SECOND
+from tracekit.content.prefix import Prefix
 from tracekit.content.render import Link, LiveReply
 from tracekit.replayer.plan import Load, Row
 from tracekit.trace.schema import NOT_REPLAYED
@@ -31,7 +32,7 @@ class Family:
 class Task:
     __slots__ = (
         *("blocked", "due_ns", "end_ns", "failed", "family", "parents_end_ns", "released_ns", "row", "turn"),
-        *("holds_slot", "link", "live_reply", "rendered", "response_id"),
+        *("holds_slot", "link", "live_reply", "message_ends", "prefix", "rendered", "response_id", "server"),
     )
 
     def __init__(self, row: Row, family: Family) -> None:
@@ -44,7 +45,10 @@ class Task:
         self.released_ns: int | None = None
         self.end_ns: int | None = None
         self.holds_slot = False
+        self.server: int | None = None  # once it is sent
         # What later turns build on.
+        self.prefix: Prefix | None = None
+        self.message_ends: list[int] = []  # in blocks of `prefix`
         self.rendered = False
         self.link: Link | None = None
         self.live_reply: LiveReply | None = None
@@ -98,6 +102,13 @@ class Schedule:
         if self.load.concurrency:
             return len(self._waiting_families) < self.load.concurrency + _SPARE_FAMILIES
         return self._read_to_ns <= now_ns + _READ_AHEAD_NS
+
+    @property
+    def rows_wanted_ns(self) -> int:
+        """Until when it can do without more rows and a look at `finished`, if no request ends."""
+        if self.all_added:
+            return NEVER
+        return min(self._read_to_ns, self._deadline_ns) if self.load.has_schedule else self._deadline_ns
 
     @property
     def next_due_ns(self) -> int:

@@ -8,6 +8,7 @@ from tracekit.replayer.http.exchange import Exchange
 from tracekit.replayer.plan import Plan
 from tracekit.replayer.worker.loop import News
 from tracekit.replayer.worker.requests import Request, RequestBuilder
+from tracekit.replayer.worker.router import Router
 from tracekit.replayer.worker.schedule import Schedule, Task
 
 _LEAD_NS = 250 * MS  # how long before it is due a request is rendered, and given a connection
@@ -19,6 +20,7 @@ class HttpSender:
         self._schedule, self._builder, self._client, self._poller = schedule, builder, client, client.poller
         self._worker = plan.worker
         self._urls = [str(endpoint.url) for endpoint in plan.endpoints]
+        self._router = Router(plan.router, len(plan.endpoints), plan.settings.warm.blocks)
         self._rendered: dict[Task, Request] = {}
         self._rendered_bytes = 0
         self._tasks: dict[Exchange, Task] = {}
@@ -29,6 +31,9 @@ class HttpSender:
             self._client.pools[request.endpoint].expected -= 1
         else:
             request = self._builder.request(task)
+        task.server = self._router.choose(task)
+        if task.server != request.endpoint:
+            self._builder.readdress(request, task.server)
         self._tasks[self._client.send(request)] = task
 
     def poll(self, next_due_ns: int) -> bool:
@@ -47,6 +52,9 @@ class HttpSender:
             task = self._tasks.pop(exchange)
             if exchange.body and exchange.fault is None:
                 self._builder.keep_reply(task, exchange.body.reply, exchange.output_tokens or 0)
+            if not self._router.keeps_sessions_together:
+                task.response_id = None  # the next turn's server may not have it, so the whole history goes
+            self._router.ended(exchange.request.endpoint)
             ended.append((task, exchange))
         self._client.ended.clear()
         return ended
@@ -65,7 +73,7 @@ class HttpSender:
         row = task.row
         return {
             "id": self._builder.id_of(row),
-            "url": self._urls[row.family % len(self._urls)],
+            "url": self._urls[row.family % len(self._urls) if task.server is None else task.server],
             "model": self._builder.model_of(row),
             "worker": self._worker,
         }
@@ -76,6 +84,7 @@ class HttpSender:
         task = self._schedule.coming(now_ns + _LEAD_NS)
         if task is None:
             return False
+        self._router.prepare(task)
         request = self._rendered[task] = self._builder.request(task)
         self._rendered_bytes += len(request.body)
         self._client.pools[request.endpoint].expected += 1

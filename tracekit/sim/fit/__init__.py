@@ -1,0 +1,1 @@
+"""Learns a twin from the steps of runs."""

@@ -1,0 +1,1 @@
+"""Replays a trace against engines in virtual time."""
