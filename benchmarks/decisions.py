@@ -7,17 +7,32 @@ import sys
 
 import numpy as np
 
-from testbed.decisions import LIMITS, SERVERS, search, verdicts
+from testbed.decisions import LIMITS, SERVERS, compared, search, verdicts
+from testbed.loads import UNSEEN
+
+CHANGES = ["better", "worse", "mixed"]
+
+
+def same_and_slower(kind, seed):
+    replay = kind(np.random.default_rng(seed), 0.7)
+    return [each["verdict"] for each in compared(replay(), replay(), replay(1.2))]
 
 
 def main(seeds):
+    for name, kind in UNSEEN.items():
+        same, slower = zip(*(same_and_slower(kind, seed) for seed in range(seeds)), strict=True)
+        print(
+            f"compare, {name}: A against A called a change {np.isin(same, CHANGES).mean():.1%}, "
+            f"20% slower found {slower.count('worse') / seeds:.1%}",
+            flush=True,
+        )
     for server in SERVERS:
         same, slower, shedding = zip(*(verdicts(server, seed) for seed in range(seeds)), strict=True)
         print(
             f"compare, {server}: "
-            f"A against A called a change {np.isin(same, ['better', 'worse', 'mixed']).mean():.1%}, "
+            f"A against A called a change {np.isin(same, CHANGES).mean():.1%}, "
             f"20% slower found {slower.count('worse') / seeds:.1%}, "
-            f"failing a tenth called better {np.isin(shedding, ['better', 'mixed']).mean():.1%}",
+            f"failing a tenth called better {shedding.count('better') / seeds:.1%}",
             flush=True,
         )
     for slo in LIMITS:

@@ -46,11 +46,17 @@ def verdicts(server, seed):
             took = (rows["end_ns"] - rows["due_ns"]).to_numpy()
             failed = took > np.quantile(took, 0.9)
             rows = queues.slots(due, work * ~failed, slots, status=np.where(failed, "failed", "ok"))
-        return Observed("run", rows)
+        return rows
 
     kinds = [(1, False), (1, False), (1.2, False), (1, True)]
-    sides = [Side("side", [run(*kind) for _ in range(repeats)]) for kind in kinds]
-    return [each["verdict"] for each in compare_sides(sides, pair(sides))["comparisons"]]
+    return [each["verdict"] for each in compared(*([run(*kind) for _ in range(repeats)] for kind in kinds))]
+
+
+def compared(*sides):
+    """Each side against the first. A side is one run's requests, or a list of them."""
+    runs = [side if isinstance(side, list) else [side] for side in sides]
+    opened = [Side("side", [Observed("run", rows) for rows in own]) for own in runs]
+    return compare_sides(opened, pair(opened))["comparisons"]
 
 
 def search(slo, seed):

@@ -6,8 +6,7 @@ import pytest
 
 import tracekit
 from testbed import decisions, harms, loads, queues
-from tracekit.analysis.compare.comparison import compare_sides
-from tracekit.analysis.compare.sides import Observed, Side, pair
+from testbed.decisions import compared
 from tracekit.common.errors import InputError
 from tracekit.run.schema import TraceInfo
 
@@ -198,14 +197,6 @@ def test_verdicts_on_noisy_queues():
     assert set(slower) == set(shedding) == {"worse"}
 
 
-def judged(*sides):
-    """Each side is one run's requests, or a list of them."""
-    opened = [
-        Side("side", [Observed("run", rows) for rows in (side if isinstance(side, list) else [side])]) for side in sides
-    ]
-    return compare_sides(opened, pair(opened))["comparisons"]
-
-
 def timed(slow=1.0, count=1000):
     due = np.arange(float(count))
     return queues.requests(due, due + 0.1 * slow, due + 0.3 * slow)
@@ -215,13 +206,13 @@ PLACE = np.arange(1000)
 
 
 def test_failures_in_the_baseline_excuse_no_slowdown():
-    (result,) = judged(harms.fail(timed(), PLACE % 50 == 0), timed(10))
+    (result,) = compared(harms.fail(timed(), PLACE % 50 == 0), timed(10))
     assert (result["verdict"], result["figures"]["e2e_p50"]["word"]) == ("mixed", "worse")
     assert "errors 2.0% to 0.0%, but worse in TTFT p50 10.0x" in result["words"]
 
 
 def test_a_collapse_in_one_stretch_is_never_withheld():
-    alone, beside_a_gain, slight = judged(
+    alone, beside_a_gain, slight = compared(
         timed(), *(timed(np.where(PLACE < 960, *slow)) for slow in [(1, 50), (0.8, 50), (0.8, 1.8)])
     )
     assert [each["verdict"] for each in (alone, beside_a_gain, slight)] == ["worse", "mixed", "mixed"]
@@ -231,11 +222,11 @@ def test_a_collapse_in_one_stretch_is_never_withheld():
 def test_a_far_change_of_a_few_milliseconds_in_one_stretch_is_not_proof():
     due = PLACE.astype(float)
     blip = queues.requests(due, due + np.where(PLACE < 960, 0.01, 0.05), due + 5)
-    assert judged(queues.requests(due, due + 0.01, due + 5), blip)[0]["verdict"] == "cannot tell"
+    assert compared(queues.requests(due, due + 0.01, due + 5), blip)[0]["verdict"] == "cannot tell"
 
 
 def test_an_outage_is_worse_and_a_few_failures_are_not_proof():
-    outage, few = judged(
+    outage, few = compared(
         harms.fail(timed(), PLACE == 3), harms.fail(timed(), PLACE > 950), harms.fail(timed(), PLACE > 995)
     )
     assert (outage["figures"]["error_rate"]["word"], few["verdict"]) == ("worse", "no real difference")
@@ -243,7 +234,7 @@ def test_an_outage_is_worse_and_a_few_failures_are_not_proof():
 
 def test_a_burst_that_both_sides_share_is_no_noise():
     due = np.sort(np.r_[np.arange(400) / 2, 50 + np.arange(600) / 11])
-    (result,) = judged(queues.slots(due, 0.08), queues.slots(due, 0.088))
+    (result,) = compared(queues.slots(due, 0.08), queues.slots(due, 0.088))
     assert (result["figures"]["ttft_p50"]["word"], result["figures"]["ttft_p50"]["change"] > 0.85) == ("worse", True)
 
 
@@ -251,13 +242,17 @@ def test_repeats_prove_a_change_that_is_in_one_stretch():
     def tail(slow, runs):
         return [timed(np.where(PLACE < 960, 1, slow + run / 100)) for run in range(runs)]
 
-    assert [judged(tail(2, runs), tail(2.5, runs))[0]["verdict"] for runs in (3, 1)] == ["worse", "no real difference"]
+    verdicts = [compared(tail(2, runs), tail(2.5, runs))[0]["verdict"] for runs in (3, 1)]
+    assert verdicts == [
+        "worse",
+        "no real difference",
+    ]
 
 
 @pytest.mark.parametrize("harm", ["hang up", "fail on the client", "lose token times"])
 def test_losing_the_measurements_of_a_collapse_does_not_make_a_side_better(harm):
     collapsed = timed(np.where(PLACE < 960, 0.8, 50))
-    assert judged(timed(), harms.LOSSES[harm](collapsed, PLACE >= 960))[0]["verdict"] != "better"
+    assert compared(timed(), harms.LOSSES[harm](collapsed, PLACE >= 960))[0]["verdict"] != "better"
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -267,7 +262,7 @@ def test_no_harm_makes_a_side_better(seed):
     baseline, same = replay(), replay()
     ways = [*harms.LOSSES.values(), lambda rows, chosen: harms.delay(rows, chosen, 2)]
     for way in ways:
-        assert judged(baseline, way(same, harms.victims(rng, same)))[0]["verdict"] != "better"
+        assert compared(baseline, way(same, harms.victims(rng, same)))[0]["verdict"] != "better"
 
 
 def test_replicas_are_matched_by_name_or_else_by_rank(run):

@@ -303,3 +303,10 @@ def test_failures_and_lost_measurements_never_make_a_run_steady(seed):
     for harm in harms.LOSSES.values():
         load = judge_load(harm(rows, harms.victims(rng, rows)))
         assert load.verdict in ("overloaded", "failing") or load.backlog == "unknown"
+
+
+def test_long_prompts_with_short_replies_do_not_make_long_replies_look_late(rng):
+    due, prompts, replies = poisson(rng, 4, 200), *rng.lognormal(5, 1.3, (2, 200)).astype(int) + 2
+    first = due + 0.03 + prompts * 1e-4
+    rows = requests(due, first, first + replies * 0.01, input_tokens=prompts, output_tokens=replies)
+    assert judge_load(rows).words == "The server kept up: no backlog grew."

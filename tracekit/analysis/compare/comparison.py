@@ -22,6 +22,7 @@ from tracekit.analysis.compare.groups import paired_groups
 from tracekit.analysis.compare.remarks import Conduct, Remark, conduct_of, remarks_on
 from tracekit.analysis.compare.sides import WHOLE_ENDINGS, Paired, Side, pair, setup_differences
 from tracekit.analysis.compare.verdict import MEDIANS, Changes, verdict_on, verdict_words, without_small_gains
+from tracekit.analysis.explain.changes import CauseChange, cause_changes
 from tracekit.analysis.metric_table import COSTS, JUDGED, RATES, SHARES, Latency
 
 LABELS = ascii_uppercase
@@ -124,6 +125,7 @@ def _against(
         "unit": "run" if repeats > 1 else "block",
         "floor": least,
         "figures": _described(judged(changes)),
+        "causes": None if verdict == "no real difference" else _causes(baseline.side, other.side),
         "remarks": [cast(RemarkFigures, asdict(remark)) for remark in remarks],
         "groups": [
             {
@@ -135,6 +137,10 @@ def _against(
         ],
         "gates": [_checked(gate, changes[gate.figure], is_whole) for gate in gates],
     }
+
+
+def _causes(baseline: Side, other: Side) -> list[CauseChange] | None:
+    return cause_changes(baseline.why_slow, other.why_slow) if baseline.why_slow and other.why_slow else None
 
 
 def _with_unmeasured_as_failed(baseline: _Measured, other: _Measured, floor: float) -> dict[str, Change]:

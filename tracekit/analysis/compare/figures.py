@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict
 
 from tracekit.analysis.compare.changes import Word
+from tracekit.analysis.explain.changes import CauseChange
 
 ComparisonWord = Literal["better", "worse", "mixed", "no real difference", "cannot tell"]
 
@@ -44,6 +45,7 @@ class SideComparison(TypedDict):
     unit: Literal["run", "block"]
     floor: float
     figures: dict[str, ChangeFigures]
+    causes: list[CauseChange] | None  # None where the engine's steps cannot be seen, or nothing changed to explain
     remarks: list[RemarkFigures]
     groups: list[GroupChanges]
     gates: list[GateFigures]

@@ -9,6 +9,8 @@ from typing import Any
 import polars as pl
 
 from tracekit.analysis import metrics
+from tracekit.analysis.explain.causes import why_slow
+from tracekit.analysis.explain.figures import WhySlow
 from tracekit.analysis.metric_table import Hardware
 from tracekit.analysis.runs import read_run
 from tracekit.common.errors import InputError
@@ -50,6 +52,12 @@ class Side:
     runs: list[Observed]
     left_out: list[str] = field(default_factory=list)  # repeats that were stopped midway
     hardware: Hardware = field(default_factory=Hardware)
+
+    @cached_property
+    def why_slow(self) -> list[WhySlow] | None:
+        """Of each run. None for a recording, which has no chunks."""
+        found = [why_slow(run.source, run.requests) for run in self.runs if run.source]
+        return found if len(found) == len(self.runs) else None
 
     @property
     def simulated(self) -> bool:

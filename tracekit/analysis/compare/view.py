@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tracekit.analysis.compare.estimates import metric_of
 from tracekit.analysis.compare.figures import ChangeFigures, CompareFigures, SideComparison
 from tracekit.analysis.compare.verdict import MEDIANS, signed
+from tracekit.analysis.explain.changes import changes_words
 from tracekit.analysis.metric_table import Latency, Share
 from tracekit.analysis.render.view import Cell, Line, Table, Tone, View, counted, percent
 
@@ -29,6 +30,8 @@ def compare_view(figures: CompareFigures) -> View:
 
 def _verdict(comparison: SideComparison) -> Iterator[Line]:
     yield Line("Verdict", comparison["words"], _TONES.get(comparison["verdict"], "plain"))
+    if comparison["causes"]:
+        yield Line("Why", changes_words(comparison["causes"]))
     for gate in comparison["gates"]:
         change = comparison["figures"].get(gate["figure"])
         if gate["known"] and change and change["change"] is not None:

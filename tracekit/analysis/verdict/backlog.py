@@ -40,10 +40,11 @@ class Backlog:
     until: Times
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, overdue: str = "overdue") -> "Backlog":
-        """From a timeline. With `at_worst`, a request that was not timed waits on as its neighbours did."""
+    def of(cls, rows: pl.DataFrame, overdue: str = "overdue", by: float = np.inf) -> "Backlog":
+        """Of the requests of a timeline that were wanted `by` then. `overdue` may name its column `at_worst`."""
         until = pl.col("until") + pl.col(overdue) - pl.col("overdue")
-        spans = rows.filter(pl.col(overdue) > 0).select(since=until - pl.col(overdue), until=until).sort("since")
+        late = rows.lazy().filter(pl.col(overdue) > 0, pl.col("wanted") <= by)
+        spans = late.select(since=until - pl.col(overdue), until=until).sort("since").collect()
         return cls(spans["since"].to_numpy(), spans["until"].to_numpy())
 
     def delay_at(self, times: Times) -> Times:
@@ -94,7 +95,7 @@ class Arrivals:
 
 def final_delay(rows: pl.DataFrame, end: float, overdue: str = "overdue") -> float:
     """How long the backlog's delay became for the requests that were there at `end`."""
-    backlog = Backlog.of(rows.filter(pl.col("wanted") <= end), overdue)
+    backlog = Backlog.of(rows, overdue, by=end)
     times = backlog.turning_points
     return float(backlog.delay_at(times[times >= end]).max(initial=0))
 
@@ -107,12 +108,15 @@ def ran_away(rows: pl.DataFrame, first: float, end: float, overdue: str = "overd
     final = final_delay(rows, end, overdue)
     if final <= min(_LEAST_SHARE_OF_RUN * (end - first), _ALWAYS_LONG_S):
         return False
-    seen, assumed = Backlog.of(rows), Backlog.of(rows, overdue)
+    seen = Backlog.of(rows)
     times = seen.turning_points
     times = np.r_[first, times[times < end], end]
-    highest, delays = np.maximum.accumulate(seen.delay_at(times)), assumed.delay_at(times)
+    delays, final_seen = seen.delay_at(times), final
+    highest = np.maximum.accumulate(delays)
+    if overdue != "overdue":
+        delays, final_seen = Backlog.of(rows, overdue).delay_at(times), final_delay(rows, end)
     worked_off = (highest - delays).max()
-    foot = times[delays <= _FOOT * final_delay(rows, end)].max(initial=first)
+    foot = times[delays <= _FOOT * final_seen].max(initial=first)
     halfway = highest[np.searchsorted(times, (foot + end) / 2, "right") - 1]
     lasts = end - foot + final > _LASTING_SHARE_OF_RUN * (end - first) or final > _ALWAYS_LONG_S
     return bool(lasts and final > _SWINGS * worked_off and final > _STILL_CLIMBING * halfway)

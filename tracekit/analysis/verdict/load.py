@@ -35,6 +35,8 @@ _MOST_UNTIMED = 0.1
 _DOUBTFUL_SHARE_OF_RUN = 0.1
 # Chance grows with the root of a run's length and a real backlog with the length, so this doubles their ratio.
 _LONGER = 4
+# Requests take longer once the server is full, so a run that only just misses its length needs more than the rest.
+_TWICE = 2
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,7 @@ def _too_short(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
         return _needs_more(rows, arrivals, counted(rows.height, "request"), LEAST_REQUESTS / rows.height)
     if arrivals.ends[-1] - arrivals.first < _LEAST_LATENCIES * _typical_s(rows):
         took, came = words.duration(_typical_s(rows)), words.duration(arrivals.ends[-1] - arrivals.first)
-        return _needs_more(rows, arrivals, f"a request takes {took}, and they all came within {came}", 1)
+        return _needs_more(rows, arrivals, f"a request takes {took}, and they all came within {came}", _TWICE)
     return None
 
 

@@ -97,30 +97,26 @@ def _phases(requests: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_allowances(rows: pl.DataFrame) -> pl.DataFrame:
-    rows = rows.sort("start", "id")
-    took = pl.col("end") - pl.col("start")
-    # Prompts are put on the scale of replies, so that either can make a whole request long.
-    size = pl.max_horizontal("reply", pl.col("prompt") * pl.col("reply").median() / pl.col("prompt").median())
+    rows, took = rows.sort("start", "id"), pl.col("end") - pl.col("start")
     return rows.with_columns(
-        allowed_wait=_allowance(rows, pl.col("wait"), pl.col("prompt")),
-        allowed_rest=_allowance(rows, took - pl.col("wait"), pl.col("reply")),
-        allowed=_allowance(rows, took, size),
+        allowed_wait=_allowance(rows, pl.col("wait"), "prompt"),
+        allowed_rest=_allowance(rows, took - pl.col("wait"), "reply"),
+        allowed=_allowance(rows, took, "prompt", "reply"),
     )
 
 
-def _allowance(rows: pl.DataFrame, took: pl.Expr, tokens: pl.Expr) -> pl.Expr:
-    """How long one phase of a request may take. It has a fixed time, or one that grows with its tokens."""
-    served = rows.select(took=took, tokens=tokens, ok=metrics.is_ok() & ~pl.col("unknown"))
-    served = served.filter("ok", pl.col("took") > 0)
+def _allowance(rows: pl.DataFrame, took: pl.Expr, *lengths: str) -> pl.Expr:
+    """How long one phase of a request may take. It has a fixed time, or one that grows with one of its lengths."""
+    served = rows.select(*lengths, took=took, ok=metrics.is_ok() & ~pl.col("unknown")).filter("ok", pl.col("took") > 0)
     if served.is_empty():
         return pl.lit(None, pl.Float64)
-    fixed, per_token = _quickest(served["took"]), _quickest(served["took"] / served["tokens"])
-    slowdown = served["took"] / (served["tokens"] * per_token).clip(fixed)
+    by_length = (pl.col(length) * _quickest(served["took"] / served[length]) for length in lengths)
+    quickest = pl.max_horizontal(_quickest(served["took"]), *by_length)
+    slowdown = served.select(pl.col("took") / quickest).to_series()
     window = int(np.clip(served.height * _CALM_SHARE, _LEAST_CALM, _MOST_CALM))
     # Requests of one size differ even on a calm server, so the bar is what most of them met in its calmest stretch.
     stretches = slowdown.rolling_quantile(0.75, window_size=window).append(slowdown.head(_FIRST_FEW).top_k(1))
-    calmest = stretches.clip(1).min()
-    return (tokens * per_token).clip(fixed) * pl.lit(calmest) * TOLERANCE + _JITTER_S
+    return quickest * pl.lit(stretches.clip(1).min()) * TOLERANCE + _JITTER_S
 
 
 def _quickest(times: pl.Series) -> float:
