@@ -23,9 +23,9 @@ def command(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="claude-code, codex, otel, langfuse, litellm, openrouter, har, dynamo, aiperf, mooncake, azure, vidur,"
-            " burstgpt, bailian, weka, tracelab, batch, conversations, jsonl, journal, or log for any other table."
-            " Default: told from the content.",
+            help="pcap, claude-code, codex, otel, langfuse, litellm, openrouter, har, dynamo, aiperf, mooncake, azure,"
+            " vidur, burstgpt, bailian, weka, tracelab, batch, conversations, jsonl, journal, or log for any other"
+            " table. Default: told from the content.",
         ),
     ] = None,
     column: Annotated[
@@ -78,11 +78,17 @@ def command(
             metavar="NAME|FILE", help="Counts text that has no counts, in place of a guess.", rich_help_panel=_TIMES
         ),
     ] = None,
+    run: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Of a packet capture: also write its traffic as a run.")
+    ] = None,
+    replica_header: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --run: a reply's header that names the replica.")
+    ] = None,
     no_text: Annotated[bool, typer.Option("--no-text", help="Keep no text, as after anonymize.")] = False,
     seed: Annotated[int, typer.Option(metavar="N", help="One seed gives one trace.", rich_help_panel=_TIMES)] = 0,
     force: Force = False,
 ) -> None:
-    """Make a trace from other tools' traces, logs or conversations.
+    """Make a trace from other tools' traces, logs, conversations or packet captures.
 
     Example: tracekit import gateway.csv --column arrival=ts --time-unit ms
     """
@@ -104,6 +110,8 @@ def command(
         output_tokens=output_tokens,
         tokenizer=tokenizer,
         no_text=no_text,
+        run=run,
+        replica_header=replica_header,
         seed=seed,
         force=force,
     )

@@ -31,11 +31,18 @@ def command(
     duration: Annotated[str | None, typer.Option(metavar="TIME", help="The trace's length, such as 10m.")] = None,
     force: Force = False,
     upstream: Annotated[str | None, _live("URL", "The server to forward to.")] = None,
+    sniff: Annotated[
+        str | None, _live("PORT|-", "Listen to this port's packets, with no proxy; - reads them from a pipe.")
+    ] = None,
+    run: Annotated[
+        Path | None, _live("FOLDER", "Also write the traffic as a run, for report, explain and fit.")
+    ] = None,
     port: Annotated[int | None, _live("N", "Where to listen: 8700, or with a command any free port.")] = None,
     host: Annotated[str | None, _live("ADDRESS", "Listen here rather than on 127.0.0.1.")] = None,
     max_requests: Annotated[int | None, _live("N", "Stop after recording this many.")] = None,
     sample: Annotated[str | None, _live("SHARE", "Record this share of the sessions, such as 10%.")] = None,
     session_header: Annotated[str | None, _live("NAME", "A header of your own that names the session.")] = None,
+    replica_header: Annotated[str | None, _live("NAME", "With --run: a reply's header that names the replica.")] = None,
     add_usage: Annotated[bool, _live(None, "Ask for token counts where the app does not.", "--add-usage")] = False,
     no_text: Annotated[bool, _live(None, "Let no text, name or id reach the disk.", "--no-text")] = False,
     workload: Annotated[str | None, _synthetic("NAME|FILE", f"{_PRESETS}, or a TOML file.")] = None,
@@ -47,9 +54,11 @@ def command(
     seed: Annotated[int | None, _synthetic("N", "The same seed gives the same trace. Default: 0.")] = None,
     print_workload: Annotated[bool, _synthetic(None, "Print the preset's TOML, to edit.", "--print-workload")] = False,
 ) -> None:
-    """Record live traffic through a proxy, or write a synthetic workload.
+    """Record live traffic, through a proxy or from its packets, or write a synthetic workload.
 
     Example: tracekit record --upstream localhost:8000 -- python app.py
+
+    Example: tracekit record --sniff 8000 --duration 5m --no-text --run production
 
     Example: tracekit record --workload agent --sessions 50
     """
@@ -57,9 +66,10 @@ def command(
     if options.pop("print_workload"):
         from tracekit.workloads import preset_text
 
-        if upstream:
-            raise InputError("--print-workload is for synthetic workloads. Leave out --upstream.")
+        if upstream or sniff:
+            raise InputError("--print-workload is for synthetic workloads. Leave out --upstream and --sniff.")
         print(preset_text(workload or "chat"), end="")
         return
     path = shlex.quote(str(tracekit.record(**options)))
-    notice(f"Next: tracekit inspect {path}, or tracekit replay {path}")
+    about_the_run = f"tracekit report {shlex.quote(str(run))}, " if run else ""
+    notice(f"Next: {about_the_run}tracekit inspect {path}, or tracekit replay {path}")

@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 
 @contextmanager
 def claim(
-    output: StrPath, *, force: bool, ours: Callable[[Path], bool], inputs: Iterable[StrPath] = ()
+    output: StrPath, *, force: bool, ours: Callable[[Path], bool], inputs: Iterable[StrPath] = (), option: str = "-o"
 ) -> Iterator[Path]:
     """Hold the name of an output for the length of a job. `ours` tells whether tracekit wrote what is there now."""
     path = Path(output)
@@ -22,15 +22,15 @@ def claim(
     real = path.resolve()
     for source in map(Path, inputs):
         if source.resolve().is_relative_to(real) or (real.exists() and source.exists() and real.samefile(source)):
-            raise InputError(f"{path} would replace the input {source}. Name another output with -o.")
+            raise InputError(f"{path} would replace the input {source}. Name another output with {option}.")
     if real.is_dir() and Path.cwd().is_relative_to(real):
-        raise InputError(f"{path} holds the working folder, so it stays. Name another output with -o.")
+        raise InputError(f"{path} holds the working folder, so it stays. Name another output with {option}.")
     lock = _hidden(real, "lock")
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
         held = lock.open("a")
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Name another output with -o.") from None
+        raise InputError(f"{path} cannot be written: {error.strerror}. Name another output with {option}.") from None
     with held:
         try:
             fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -39,11 +39,13 @@ def claim(
         except (BlockingIOError, FileNotFoundError):
             taken = True
         if taken or (real.is_dir() and _is_claimed(real.parent)):  # as is a run of a sweep that is under way
-            raise InputError(f"{path} is being written by another tracekit command. Name another output with -o.")
+            raise InputError(f"{path} is being written by another tracekit command. Name another output with {option}.")
         try:
             _clear_partial(real)
             if os.path.lexists(path) and (path.is_symlink() or not ours(path)):
-                raise InputError(f"{path} exists and is not all tracekit's own, so it stays. Name another with -o.")
+                raise InputError(
+                    f"{path} exists and is not all tracekit's own, so it stays. Name another with {option}."
+                )
             if path.exists() and not force:
                 raise InputError(f"{path} already exists. Name another output with -o, or replace it with --force.")
             yield path

@@ -23,6 +23,8 @@ from tracekit.formats.ingest import timing
 from tracekit.formats.ingest.fields import USUAL_NAMES
 from tracekit.formats.ingest.source import Options, Source
 from tracekit.formats.readers import READERS, open_sources
+from tracekit.jobs.listen import capture_files, import_captures
+from tracekit.jobs.recorded_run import claim_run
 from tracekit.replayer.setup.corpus import load_tokenizer
 from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.schema import NOT_REPLAYED
@@ -79,6 +81,8 @@ def import_trace(
     output_tokens: int = 256,
     tokenizer: StrPath | None = None,
     no_text: bool = False,
+    run: StrPath | None = None,
+    replica_header: str | None = None,
     seed: int = 0,
     force: bool = False,
 ) -> Imported:
@@ -86,12 +90,13 @@ def import_trace(
 
     `column` names a log's columns, as `{"arrival": "ts"}` or `["arrival=ts"]`; `where` picks its rows, and `rows` a
     nested list. `rate`, `think_time` and `output_tokens` supply what a file of conversations does not say. `tokenizer`
-    counts text that came without counts, which is otherwise taken as four bytes a token.
+    counts text that came without counts, which is otherwise taken as four bytes a token. `run` names a folder that
+    gets the traffic of a packet capture as a run too.
     """
     paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     for valid, message in (
         (paths, "Name at least one file to import."),
-        (format is None or format in READERS, f"--format: {format!r} is not one of {', '.join(READERS)}."),
+        (format in (None, "pcap", *READERS), f"--format: {format!r} is not one of pcap, {', '.join(READERS)}."),
         (time_unit is None or time_unit in NS_PER_UNIT, f"--time-unit must be one of {', '.join(NS_PER_UNIT)}."),
         (block_size is None or 1 <= block_size <= MAX_TOKENS, f"--block-size must be from 1 to {MAX_TOKENS:,}."),
         (1 <= output_tokens <= 1_000_000, "--output-tokens must be from 1 to 1,000,000."),
@@ -100,6 +105,19 @@ def import_trace(
     ):
         if not valid:
             raise InputError(message)
+    if captures := capture_files(paths, named=format == "pcap"):
+        if column or where or rows or spread or rate or tokenizer or format not in (None, "pcap"):
+            raise InputError(
+                f"{captures[0]} is a packet capture, which takes only --run, --replica-header and --no-text."
+            )
+        with (
+            claim_trace(output, force=force, inputs=paths) as path,
+            claim_run(run, path, replica_header, force=force, inputs=paths) as folder,
+        ):
+            read = import_captures(captures, path, run=folder, replica_header=replica_header, no_text=no_text)
+        return _summary(read.rows, path, ["pcap"], read.counts, read.notes)
+    if run is not None or replica_header:
+        raise InputError("--run and --replica-header need a pcap or pcapng file: no log has the time of each chunk.")
     think_ns = parse_time(think_time, "--think-time", zero_ok=True)
     options = Options(
         _named_columns(column), where, rows, time_unit, time_format, block_size, think_ns, output_tokens, seed

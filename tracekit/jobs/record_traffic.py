@@ -4,9 +4,11 @@ import os
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import polars as pl
 
@@ -17,6 +19,7 @@ from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
 from tracekit.content.anonymous import HOLDS, allowed
 from tracekit.jobs.interrupts import Interrupts
+from tracekit.jobs.recorded_run import finish_run
 from tracekit.link.journal import journal_of, read_journal, start_journal
 from tracekit.recorder.providers import PROVIDERS, Redirection, choose_redirection
 from tracekit.recorder.proxy import Proxy
@@ -30,38 +33,66 @@ from tracekit.wire.urls import Url, parse_url, proxy_for
 DEFAULT_PORT = 8700
 
 
+class RecordingPlan:
+    """The options that the proxy and the listener share, checked."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        by: Literal["wire", "proxy"],
+        duration: Time | None = None,
+        command: Sequence[str] = (),
+        max_requests: int | None = None,
+        sample: Factor = 1,
+        session_header: str | None = None,
+        no_text: bool = False,
+        run: Path | None = None,
+        replica_header: str | None = None,
+    ) -> None:
+        self.path, self.journal, self.run = path, journal_of(path), run
+        self.duration_ns = None if duration is None else parse_time(duration, "--duration")
+        if (share := parse_factor(sample, "--sample")) > 1:
+            raise InputError(f"--sample: {sample!r} is more than all of it. Write it like 10% or 0.1.")
+        if max_requests is not None and not 1 <= max_requests < 2**63:
+            raise InputError(f"--max-requests: {max_requests} is out of range. Give a count of 1 or more.")
+        self.command = shlex.split(command) if isinstance(command, str) else command
+        self.origin: dict[str, object] = {"command": "record", "text": not no_text, "sample": share}
+        self.origin |= {} if no_text else {"began_unix_s": int(time.time())}
+        self.settings = Settings(
+            str(self.journal),
+            not no_text,
+            share,
+            max_requests,
+            session_header,
+            by,
+            str(run) if run else None,
+            replica_header,
+        )
+
+
 def record_traffic(
     path: Path,
     upstream: str,
-    duration: Time | None,
     *,
-    command: Sequence[str] = (),
     port: int | None = None,
     host: str = "127.0.0.1",
-    max_requests: int | None = None,
-    sample: Factor = 1,
-    session_header: str | None = None,
     add_usage: bool = False,
-    no_text: bool = False,
+    **options: Any,
 ) -> None:
-    url, journal = parse_url(upstream, "--upstream"), journal_of(path)
+    """Record through the proxy. The other options are a plan's."""
+    url = parse_url(upstream, "--upstream")
     proxy_for(url)  # which refuses an HTTPS_PROXY that cannot be used
-    duration_ns = None if duration is None else parse_time(duration, "--duration")
-    if (share := parse_factor(sample, "--sample")) > 1:
-        raise InputError(f"--sample: {sample!r} is more than all of it. Write it like 10% or 0.1.")
-    if max_requests is not None and not 1 <= max_requests < 2**63:
-        raise InputError(f"--max-requests: {max_requests} is out of range. Give a count of 1 or more.")
-    command = shlex.split(command) if isinstance(command, str) else command
-    origin: dict[str, object] = {"command": "record", "text": not no_text, "sample": share}
-    origin |= {} if no_text else {"upstream": url.origin, "began_unix_s": int(time.time())}
-    settings = Settings(str(journal), not no_text, share, max_requests, session_header)
+    plan = RecordingPlan(path, by="proxy", **options)
+    plan.origin |= {"upstream": url.origin} if plan.settings.text else {}
+    command, settings = plan.command, plan.settings
 
     port = (0 if command else DEFAULT_PORT) if port is None else port
     with listen(host, port) as listener, Interrupts() as interrupts:
         if url.port == listener.getsockname()[1] and url.host in (host, "localhost", "127.0.0.1", "::1", "0.0.0.0"):
             raise InputError("--upstream is the recorder's own address. Choose another --port.")
         redirection = choose_redirection(url, os.environ) if command else Redirection(list(PROVIDERS))
-        _start_journal(journal, origin)
+        open_journal(plan)
         allow_open_files()
         address = url_of(listener)
         make_proxy = partial(
@@ -72,10 +103,10 @@ def record_traffic(
             recording.start(listener)
             notice(f"Recording what goes to {url!r}." + ("" if command else " Stop with Ctrl-C."))
             _announce(redirection, address, url)
-            status = watch(recording, redirection.variables(address), command, duration_ns, max_requests)
+            status = watch(recording, redirection.variables(address), command, plan.duration_ns, settings.max_requests)
             interrupts.defer_first()
         finally:
-            sealed = _seal(recording, journal, path, origin)
+            sealed = _seal(recording, plan)
     if interrupts.came:
         raise KeyboardInterrupt
     if status:
@@ -96,9 +127,10 @@ def _announce(redirection: Redirection, address: str, upstream: Url) -> None:
             )
 
 
-def _start_journal(journal: Path, origin: dict[str, object]) -> None:
+def open_journal(plan: RecordingPlan) -> None:
+    journal = plan.journal
     try:
-        start_journal(journal, origin)
+        start_journal(journal, plan.origin)
     except FileExistsError:
         raise InputError(
             f'{journal} holds an unfinished recording. Save it with "tracekit import {journal}" and delete it,'
@@ -106,18 +138,12 @@ def _start_journal(journal: Path, origin: dict[str, object]) -> None:
         ) from None
 
 
-def _seal(recording: Recording, journal: Path, path: Path, origin: dict[str, object]) -> bool:
-    """Turns the journal into the trace, unless it is empty."""
-    try:
+def _seal(recording: Recording, plan: RecordingPlan) -> bool:
+    with journal_kept_on_error(plan):
         recording.stop()
         if lost := recording.tally.lost + recording.dropped:
             notice(f"Requests not recorded: {lost:,}. {recording.tally.problem}")
-        if (rows := read_journal(journal)).height:
-            write_trace(rows if origin["text"] else allowed(rows), path, origin)
-    except BaseException:
-        notice(f'The recording is safe in {journal}. "tracekit import {journal}" makes a trace of it.')
-        raise
-    journal.unlink()
+        rows = seal_journal(plan)
     if unrecorded := recording.proxy.unrecorded.counts + Counter(recording.tally.without_prompt):
         notice(unrecorded_summary(unrecorded))
     if credentials := sorted(recording.tally.credentials):
@@ -125,14 +151,39 @@ def _seal(recording: Recording, journal: Path, path: Path, origin: dict[str, obj
     if resent := recording.proxy.resent:
         notice(f"Requests sent again, as the upstream closed a kept connection without answering: {resent:,}.")
     if not rows.height:
-        notice(f"No LLM request was recorded, so {path} was not written.")
+        notice(f"No LLM request was recorded, so {plan.path} was not written.")
         return False
-    others = rows.filter(pl.col("status") != "ok")["status"].value_counts(sort=True).rows()
-    notice(f"Wrote {path}: {size_of(rows)}" + "".join(f", {count:,} {status}" for status, count in others) + ".")
-    if guessed := rows.filter(status="ok", tokens_source="estimate").height:
-        notice(f"Replies without token counts, which are estimated: {guessed:,}. --add-usage asks for the counts.")
-    notice('It holds all the text; "tracekit anonymize" removes that.' if origin["text"] else f"It holds only {HOLDS}.")
+    say_what_was_written(plan, rows)
+    if plan.run:
+        notice(finish_run(plan.run, plan.path, lost=lost, left_calls_out=not recording.proxy.recording))
     return True
+
+
+@contextmanager
+def journal_kept_on_error(plan: RecordingPlan) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        notice(f'The recording is safe in {plan.journal}. "tracekit import {plan.journal}" makes a trace of it.')
+        raise
+
+
+def seal_journal(plan: RecordingPlan) -> pl.DataFrame:
+    """Turns the journal into the trace, unless it is empty."""
+    if (rows := read_journal(plan.journal)).height:
+        write_trace(rows if plan.settings.text else allowed(rows), plan.path, plan.origin)
+    plan.journal.unlink()
+    return rows
+
+
+def say_what_was_written(plan: RecordingPlan, rows: pl.DataFrame) -> None:
+    others = rows.filter(pl.col("status") != "ok")["status"].value_counts(sort=True).rows()
+    notice(f"Wrote {plan.path}: {size_of(rows)}" + "".join(f", {count:,} {status}" for status, count in others) + ".")
+    if guessed := rows.filter(status="ok", tokens_source="estimate").height:
+        asks = "--add-usage" if plan.settings.by == "proxy" else "vLLM's --enable-force-include-usage"
+        notice(f"Replies without token counts, which are estimated: {guessed:,}. {asks} asks for the counts.")
+    has_text = plan.settings.text
+    notice('It holds all the text; "tracekit anonymize" removes that.' if has_text else f"It holds only {HOLDS}.")
 
 
 def size_of(rows: pl.DataFrame) -> str:

@@ -15,7 +15,7 @@ from tracekit.wire.apis import APIS
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
 _PARENT_AGENT_HEADERS = ("x-claude-code-parent-agent-id", "x-codex-parent-thread-id")
-_SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
+SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
 _TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
 
@@ -96,11 +96,11 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
 
 def _session(headers: Mapping[str, str], own_header: str | None) -> str | None:
     if own_header and (value := headers.get(own_header.lower())):
-        if _SECRET_NAME.search(own_header.lower()):
+        if SECRET_NAME.search(own_header.lower()):
             return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
         return value
     vendors = [name for name in headers if name.startswith("x-") and name.endswith("-session-id")]
-    own = [name for name in vendors if "parent" not in name and not _SECRET_NAME.search(name)]
+    own = [name for name in vendors if "parent" not in name and not SECRET_NAME.search(name)]
     return _first(headers, [*_SESSION_HEADERS, *own])
 
 

@@ -49,6 +49,7 @@ class Proxy:
         self._pool = UpstreamPool(upstream)
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_stopping = False
         self.recording = True
         self.in_flight = 0  # of the requests being recorded
         self.resent = 0
@@ -63,6 +64,7 @@ class Proxy:
             yield
         finally:
             server.close()
+            self._is_stopping = True
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -118,18 +120,18 @@ class Proxy:
         return None
 
     async def _record(self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, api: str) -> bool:
-        capture = Capture(api, monotonic_ns(), number=next(self._numbers))
+        capture = Capture(api, monotonic_ns(), number=next(self._numbers), server=self._upstream.origin)
         capture.connection = str(caller.transport.get_extra_info("peername"))
         self.in_flight += 1
         try:
             return await self._relay(caller, request, target, capture)
         except asyncio.CancelledError:
-            capture.hung_up = True
+            capture.hung_up, capture.unfinished = True, self._is_stopping
             raise
         finally:
             self.in_flight -= 1
             capture.end_ns = monotonic_ns()
-            capture.headers = {name.decode(): text.decode(errors="replace") for name, text in request.by_name.items()}
+            capture.headers = _decoded_headers(request)
             self._on_capture(capture)
 
     async def _relay(
@@ -146,6 +148,8 @@ class Proxy:
             if not await request.is_whole:
                 return False
             body = b"".join(pieces)
+            if capture:
+                capture.upload_end_ns = monotonic_ns()
             if may_ask and (asking := asking_for_usage(body)):
                 body, usage = asking, UsageFilter()
                 headers = _without(headers, b"content-length", b"accept-encoding")
@@ -210,6 +214,10 @@ class Proxy:
         return (f"{path}?{query}" if query else path).encode("latin-1")
 
 
+def _decoded_headers(message: ProxiedMessage) -> dict[str, str]:
+    return {name.decode(): text.decode(errors="replace") for name, text in message.by_name.items()}
+
+
 def _path_and_query(target: bytes) -> tuple[str, str]:
     path, _, query = target.decode("latin-1").partition("?")
     return path if path.startswith("/") else "/" + urlsplit(path).path.removeprefix("/"), query
@@ -226,7 +234,11 @@ def _upload(caller: ProxyConnection, request: ProxiedMessage, server: ProxyConne
         server.write(chunked(data) if in_chunks else data)
 
     def finish(is_whole: asyncio.Future[bool]) -> None:
-        if in_chunks and not is_whole.cancelled() and is_whole.result():
+        if is_whole.cancelled() or not is_whole.result():
+            return
+        if capture:
+            capture.upload_end_ns = monotonic_ns()
+        if in_chunks:
             server.write(LAST_CHUNK)
 
     server.source = caller
@@ -263,6 +275,7 @@ async def _pass_on(
         headers += _closing_notice(request)
     if capture:
         capture.http_status, capture.reply_encoding = reply.status, encoding
+        capture.reply_headers = _decoded_headers(reply)
     caller.write(head_bytes(b"HTTP/1.1 %d %b" % (reply.status, reply.reason), headers))
     if not has_body:
         return True

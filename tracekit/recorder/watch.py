@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from tracekit.common.errors import InputError
@@ -26,7 +26,10 @@ def watch(
 ) -> int:
     """Returns the program's exit status, or 0 if there is none or the recording ended first."""
     deadline = time.monotonic() + (duration_ns / SECOND if duration_ns else float("inf"))
-    with _running(command, variables, recording) as program, _Progress(recording, in_place=not command) as progress:
+    with (
+        running(command, variables, recording.guard) as program,
+        _Progress(recording, in_place=not command) as progress,
+    ):
         while time.monotonic() < deadline and recording.tally.recorded != most:
             if program and (status := program.poll()) is not None:
                 return status
@@ -40,14 +43,14 @@ def watch(
 
 
 @contextmanager
-def _running(
-    command: Sequence[str], variables: Mapping[str, str], recording: Recording
+def running(
+    command: Sequence[str], variables: Mapping[str, str], guard: Callable[[int], None] = lambda _: None
 ) -> Iterator[subprocess.Popen[bytes] | None]:
     if not command:
         yield None
         return
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-    env = {**variables, "no_proxy": direct, "NO_PROXY": direct}
+    env = {**variables, "no_proxy": direct, "NO_PROXY": direct} if variables else {}
     # In a group of its own, all that it starts can be ended with it; but it could not read from a terminal.
     apart = not any(map(os.isatty, (0, 1, 2)))
     try:
@@ -56,7 +59,7 @@ def _running(
         raise InputError(f"{command[0]} cannot be run: {error.strerror}. Check the command after --.") from None
     target = -program.pid if apart else program.pid
     try:
-        recording.guard(target)
+        guard(target)
         yield program
     finally:
         try:
@@ -68,7 +71,7 @@ def _running(
             if program.poll() is None:
                 os.kill(target, signal.SIGKILL)
                 program.wait()
-            recording.guard(0)
+            guard(0)
 
 
 class _Progress:

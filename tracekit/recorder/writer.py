@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import msgspec
 
@@ -22,6 +22,9 @@ from tracekit.content.blocks import BlockEncoder
 from tracekit.link.capture import Capture, to_call
 from tracekit.link.journal import JournalWriter
 from tracekit.link.linker import Linker
+from tracekit.link.replies import RecordedReply
+from tracekit.recorder.run_log import RunLog
+from tracekit.run.schema import RecordingInfo
 from tracekit.trace.ids import key_of
 from tracekit.wire.apis import APIS
 
@@ -36,6 +39,9 @@ class Settings(msgspec.Struct, frozen=True):
     sample: float = 1.0
     max_requests: int | None = None
     session_header: str | None = None
+    by: Literal["wire", "proxy"] = "proxy"
+    run: str | None = None  # a folder
+    replica_header: str | None = None
 
 
 class RecordingCounts(msgspec.Struct):
@@ -61,6 +67,18 @@ class CaptureWriter:
             keep_text=settings.text,
             credentials=self.tally.credentials,
         )
+        self.run_log: RunLog | None = None
+        if settings.run:
+            recording = RecordingInfo(by=settings.by, sample=settings.sample)
+            self.run_log = RunLog(
+                Path(settings.run), recording, text=settings.text, replica_header=settings.replica_header
+            )
+
+    def close(self) -> None:
+        if self.run_log:
+            self.run_log.close()
+        self._journal.close()
+        self._scratch.close()
 
     def take(self, capture: Capture) -> None:
         if self.tally.recorded == self._settings.max_requests:
@@ -81,7 +99,8 @@ class CaptureWriter:
         self.tally.problem = f"A request passed through unrecorded: {reason}."
 
     def _record(self, capture: Capture) -> None:
-        if (call := to_call(capture, self._settings.session_header)) is None:
+        reply = RecordedReply(capture)
+        if (call := to_call(capture, self._settings.session_header, reply)) is None:
             route = f"{APIS[capture.api].path} (no prompt)"
             self.tally.without_prompt[route] = self.tally.without_prompt.get(route, 0) + 1
             return
@@ -91,11 +110,23 @@ class CaptureWriter:
         if not self._settings.text:
             names = {name: row[name] and str(self._keyed(row[name])) for name in ("session", "model")}
             row = self._encoder.convert_row(row) | names
-        self._journal.append(row)
-        self.tally.recorded += 1
+        # A proxy that stops cuts its calls short. On the wire they go on unseen, so no trace can say how they ended.
+        is_in_trace = not (capture.unfinished and self._settings.by == "wire")
+        if is_in_trace:
+            self._journal.append(row)
+            self.tally.recorded += 1
+        else:
+            self._linker.forget(capture.number)
+        if self.run_log:
+            self.run_log.add(capture, reply, row, is_in_trace=is_in_trace)
+            self.tally.problem = self.run_log.problem or self.tally.problem
 
     def _keyed(self, name: str) -> int:
         return key_of(self._key + name.encode())
+
+
+def open_writer(settings: Settings) -> CaptureWriter:
+    return CaptureWriter(settings, JournalWriter(Path(settings.journal)), Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES))
 
 
 def _messages(stream: BufferedReader) -> Iterator[Message]:
@@ -117,9 +148,8 @@ def main(settings: Settings) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # so that waking up never takes the proxy's core from it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    command, scratch = 0, Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES)
-    with closing(JournalWriter(Path(settings.journal))) as journal, closing(scratch):
-        writer = CaptureWriter(settings, journal, scratch)
+    command = 0
+    with closing(open_writer(settings)) as writer:
         _tell(writer.tally)
         for capture, process in _messages(cast(BufferedReader, sys.stdin.buffer)):
             if capture:

@@ -154,6 +154,17 @@ class PredictionInfo(msgspec.Struct, kw_only=True):
     ranges: dict[str, tuple[float, float]]  # 90% ranges in ms, by figure
 
 
+class RecordingInfo(msgspec.Struct, kw_only=True):
+    """Of a run that is recorded traffic, and no replay."""
+
+    by: Literal["wire", "proxy"]
+    sample: float = 1.0  # the share of the sessions that it holds
+    lost: int = 0  # requests that the server answered and the run lacks, as for a lost packet
+    # Outside this span, the server also worked on requests that began before the recording or after it.
+    whole_from_ns: int = 0
+    whole_to_ns: int | None = None
+
+
 class RunInfo(msgspec.Struct, kw_only=True):
     """run.json. It says `cut_short` until the run ends, so that a killed run tells the truth."""
 
@@ -172,6 +183,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     workers: list[WorkerInfo] = []
     prediction: PredictionInfo | None = None
     labels: dict[str, str] = {}
+    recording: RecordingInfo | None = None
 
     @property
     def has_schedule(self) -> bool:

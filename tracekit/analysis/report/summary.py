@@ -63,7 +63,7 @@ def summarize(
     ok = measured.filter(metrics.is_ok()).with_columns(block())
     seconds = pace.duration_s(measured)
     load = judge_load(requests, scheduled=info.has_schedule)
-    client = judge_client(measured)
+    client = judge_client(measured, run.info.recording)
     workload = judge_workload(requests, info)
     throughput = _throughput(ok, seconds, gpus)
     slo_results = check_slos(measured, slos, gaps, is_whole=info.ended not in _LOSE_REQUESTS)

@@ -6,7 +6,8 @@ from typing import Literal
 import polars as pl
 
 from tracekit.analysis import metrics
-from tracekit.analysis.render.view import number, percent
+from tracekit.analysis.render.view import counted, number, percent
+from tracekit.run.schema import RecordingInfo
 
 # One hiccup is over 1% of a short run, so a fault must also be this common.
 _LEAST_REQUESTS, _LEAST_CHUNKS = 5, 50
@@ -24,7 +25,9 @@ class ClientVerdict:
     own_failures: int
 
 
-def judge_client(requests: pl.DataFrame) -> ClientVerdict:
+def judge_client(requests: pl.DataFrame, recording: RecordingInfo | None = None) -> ClientVerdict:
+    if recording:
+        return _judge_recorder(requests.height, recording)
     lateness = requests.select(metrics.lateness_ms()).to_series().drop_nulls()
     seen = requests.select(
         typical_ms=pl.coalesce(metrics.ttft_ms(), metrics.e2e_ms()).filter(metrics.is_ok()).median(),
@@ -55,6 +58,18 @@ def judge_client(requests: pl.DataFrame) -> ClientVerdict:
     else:
         words = "tracekit kept up." if sent else "No request is in the log, so there is nothing to judge."
     return ClientVerdict("behind" if faults else "ok", words, seen["p99"], seen["flagged"], seen["merged"], seen["own"])
+
+
+def _judge_recorder(recorded: int, recording: RecordingInfo) -> ClientVerdict:
+    words = f"This is real traffic, recorded {'from the wire' if recording.by == 'wire' else 'through the proxy'}."
+    if recording.sample < 1:
+        words += f" It is {percent(recording.sample)} of the sessions, so the server had more load than this."
+    if recording.lost:
+        words += (
+            f" It lacks {counted(recording.lost, 'request')} that could not be recorded, which are often long ones."
+        )
+    is_behind = _common(recording.lost, round(recorded / recording.sample) + recording.lost, 1)
+    return ClientVerdict("behind" if is_behind else "ok", words, None, 0, 0, 0)
 
 
 def _common(count: int, among: int, least: int, share: float = 0.01) -> bool:

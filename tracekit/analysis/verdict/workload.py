@@ -90,6 +90,9 @@ def judge_workload(requests: pl.DataFrame, info: RunInfo) -> WorkloadVerdict:
         left_out=info.left_out,
     )
     verdict: Literal["faithful", "differs"] | None
+    if info.recording:
+        figures["words"] = "Nothing was replayed, so the trace is the work that the server did."
+        return WorkloadVerdict(None, figures, None, list(_about_the_counts(info, prompts, figures)))
     if differences := list(_differences(ok, info, prompts, replies, figures)):
         verdict, figures["words"] = "differs", f"The server did other work than the trace's: {'; '.join(differences)}."
     elif doubt := _doubt(measured, prompts, replies):

@@ -1,15 +1,16 @@
 """Gathers the calls of all connections, and hands them on as the proxy would: numbered by start, in order of end."""
 
 import itertools
+import math
 from collections import Counter, OrderedDict
 from heapq import heappop, heappush
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from tracekit.common.units import MS
 from tracekit.link.capture import Capture
 from tracekit.recorder.sniffer.losses import Loss
 from tracekit.recorder.sniffer.tcp import BYTES_PER_PIECE
+from tracekit.recorder.unrecorded import UnrecordedRoutes
 from tracekit.wire.apis import api_at
 
 _RELAY_NS = 250 * MS  # two legs of one call end within this of each other
@@ -36,7 +37,9 @@ def size_of(pieces: list[bytes]) -> int:
 
 class CallQueue:
     def __init__(self) -> None:
-        self.recording = True  # once false, no new call is begun
+        self.until_ns = math.inf  # a call that starts after this is not recorded
+        self.has_refused = False
+        self.unrecorded = UnrecordedRoutes()
         self.losses: Counter[Loss] = Counter()
         self.whole_from_ns = 0  # until then, the servers were also answering requests that were not seen
         self._order, self._numbers = itertools.count(), itertools.count()
@@ -55,8 +58,13 @@ class CallQueue:
 
     def begin(self, url: bytes, start_ns: int) -> Capture | None:
         """The capture to fill for a POST, if it is to be recorded. It must then be given to `finish` or `drop`."""
-        api = api_at(unquote(url.partition(b"?")[0])) if self.recording else None
+        path = url.partition(b"?")[0].decode("latin-1")
+        api = api_at(path)
+        if start_ns >= self.until_ns:
+            self.has_refused |= api is not None
+            return None
         if api is None:
+            self.unrecorded.count(path)
             return None
         capture, number = Capture(api.name, start_ns), list[int]()
         self._open[id(capture)] = number

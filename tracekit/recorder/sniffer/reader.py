@@ -34,7 +34,7 @@ class PacketReader:
         self._max_connections, self._max_buffered_bytes = max_connections, max_buffered_bytes
         self._sides: dict[bytes, tuple[_Connection, int]] = {}  # by flow
         self._waiting: dict[bytes, _Connection] = {}
-        self._now_ns = self._tidied_ns = self._swept_ns = 0
+        self.now_ns = self._tidied_ns = self._swept_ns = 0
         self._bytes_since_weighing = 0
         self._has_seen_both_directions = False
 
@@ -61,7 +61,7 @@ class PacketReader:
             if connection.tcp.waiting_since_ns is not None:
                 self._waiting[connection.flow] = connection
         if count:
-            self._now_ns = at_ns
+            self.now_ns = at_ns
         self.packets += count
         self._bytes_since_weighing += size
         if self._bytes_since_weighing > self._max_buffered_bytes // _WEIGHINGS_PER_LIMIT and self._shed_bytes():
@@ -70,7 +70,7 @@ class PacketReader:
 
     def wait(self, quiet_ns: int) -> list[Capture]:
         """No packet has come for this long since the last."""
-        self._give_up(self._now_ns + quiet_ns)
+        self._give_up(self.now_ns + quiet_ns)
         return self._ended(quiet_ns)
 
     def close(self) -> list[Capture]:
@@ -82,7 +82,7 @@ class PacketReader:
 
     def _ended(self, quiet_ns: int = 0) -> list[Capture]:
         waits = [since for one in self._waiting.values() if (since := one.tcp.waiting_since_ns) is not None]
-        return self.calls.ended_by(max(min(waits), self._now_ns + quiet_ns - _CALLS_HELD_NS) if waits else math.inf)
+        return self.calls.ended_by(max(min(waits), self.now_ns + quiet_ns - _CALLS_HELD_NS) if waits else math.inf)
 
     def _connections(self) -> list[_Connection]:
         return [connection for connection, side in self._sides.values() if side == 0]
@@ -99,7 +99,7 @@ class PacketReader:
     def _close(self, connection: _Connection, loss: Loss) -> None:
         """`loss` is what becomes of its unfinished calls."""
         connection.tcp.give_up(None)
-        connection.http.abandon(loss, max(connection.tcp.seen_ns, self._now_ns))
+        connection.http.abandon(loss, max(connection.tcp.seen_ns, self.now_ns))
         self._has_seen_both_directions |= connection.tcp.has_both_directions
         self._waiting.pop(connection.flow, None)
         del self._sides[connection.flow]

@@ -27,6 +27,7 @@ class PacketPipe:
     def __init__(self, fd: int) -> None:
         self._fd, self._splitter = fd, PacketSplitter()
         self.has_ended = False
+        self.was_empty = False  # at the last read
         self.damage = ""
         with suppress(OSError):  # it may be no pipe
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _READ_BYTES)
@@ -34,7 +35,8 @@ class PacketPipe:
     def read(self) -> list[Packet]:
         """The packets that have come, after a short wait if there are none."""
         packets: list[Packet] = []
-        if not select.select([self._fd], [], [], _WAIT_S)[0]:
+        self.was_empty = not select.select([self._fd], [], [], _WAIT_S)[0]
+        if self.was_empty:
             return packets
         data = os.read(self._fd, _READ_BYTES)
         try:

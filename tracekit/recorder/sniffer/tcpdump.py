@@ -51,18 +51,14 @@ class Tcpdump:
     def fileno(self) -> int:
         return self._packets.fileno()
 
-    def stop(self) -> None:
-        """It writes out what it has, and ends."""
-        with suppress(PermissionError):  # then it ends at its next write after `close`
-            self._process.send_signal(signal.SIGINT)
-
     def close(self) -> str:
-        """Its last words."""
-        self.stop()
-        self._packets.close()
-        with self._messages, suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S)
-            return self._messages.read().decode(errors="replace")
+        """Ends it, and returns its last words. It can be called again."""
+        if self._messages.closed:
+            return ""
+        with suppress(PermissionError):  # then it ends at its next write
+            self._process.send_signal(signal.SIGINT)
+        with self._packets, self._messages, suppress(subprocess.TimeoutExpired):
+            return self._process.communicate(timeout=_EXIT_S)[1].decode(errors="replace")
         return ""
 
 
