@@ -72,8 +72,10 @@ class CallQueue:
         return capture
 
     def finish(self, capture: Capture) -> None:
-        # A clock that was set back must not put an end before its start.
-        capture.end_ns = max(capture.end_ns or 0, capture.start_ns)
+        capture.end_ns = capture.end_ns or 0
+        if min([capture.end_ns, *capture.reply_ns[:1]]) < capture.start_ns:
+            self.drop(capture, Loss.CLOCK)
+            return
         heappush(self._events, _Event(capture.end_ns, next(self._order), capture, self._open.pop(id(capture))))
 
     def drop(self, capture: Capture, loss: Loss | None) -> None:

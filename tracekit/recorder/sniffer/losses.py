@@ -29,6 +29,7 @@ class Loss(Enum):
     WEBSOCKET = ("WebSockets", "Calls in a WebSocket are not read from the wire. Record with --upstream.")
     LINK_TYPE = ("packets of an unknown link type", "Capture on an Ethernet interface, or with -i any.")
     BAD_HTTP = ("requests in malformed HTTP", "")
+    CLOCK = ("requests answered before they were sent, as the clock was set back", "")
     NEVER_SENT = ("requests that the client broke off while sending", "")
     LIMIT = ("requests past the limits on open connections and buffered bytes", "Listen to one server at a time.")
     UNDER_WAY_AT_START = ("requests under way when the capture began", "")
@@ -39,4 +40,4 @@ class Loss(Enum):
         self.what, self.mend = what, mend
 
 
-LOST_REQUESTS = (Loss.PACKETS, Loss.ONE_DIRECTION, Loss.BAD_HTTP, Loss.LIMIT)
+LOST_REQUESTS = (Loss.PACKETS, Loss.ONE_DIRECTION, Loss.BAD_HTTP, Loss.CLOCK, Loss.LIMIT)

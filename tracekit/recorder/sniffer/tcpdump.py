@@ -67,7 +67,7 @@ def dropped_packets(last_words: str) -> int:
 
 
 def _why_it_failed(said: str, program: str, port: int) -> str:
-    if not re.search("(?i)permission|not permitted", said):
+    if not re.search("(?i)permission|socket.*not permitted", said):
         return f"tcpdump did not start: {' '.join(said.split())[-300:]}"
     return (
         "tcpdump has no right to capture packets. Give the right to tcpdump alone:\n"
