@@ -18,9 +18,8 @@ from pathlib import Path
 import polars as pl
 from rig import TRACEKIT, p99_ms, poisson, run_measured, show, witness
 
-from tracekit.run.read import open_run
-
 from testbed.namespaces import AS_SERVER, client_namespace
+from tracekit.run.read import open_run
 
 _HANDOVER_S = 1.5  # until the kernel has given tcpdump its last packets
 

@@ -34,7 +34,10 @@ _PAYLOADS = [
 def scripted(data):
     script, positions, now_ns = atheris.FuzzedDataProvider(data), [2**32 - 50, 7], START_NS
     while script.remaining_bytes():
-        side, flags = script.ConsumeIntInRange(0, 1), script.PickValueInList([0x10] * 8 + [0x11, 0x02, 0x12, 0x04, 0x14])
+        side, flags = (
+            script.ConsumeIntInRange(0, 1),
+            script.PickValueInList([0x10] * 8 + [0x11, 0x02, 0x12, 0x04, 0x14]),
+        )
         payload = script.PickValueInList(_PAYLOADS) + script.ConsumeBytes(script.PickValueInList([0, 0, 0, 9]))
         slips = [script.PickValueInList([0] * 8 + [1, -1, 200, -200, 2**29]) for _ in range(2)]
         seq, ack = positions[side] + slips[0], positions[1 - side] + slips[1]
