@@ -214,6 +214,8 @@ def _troubles(listener: Listener, pipe: PacketPipe, tcpdump: Tcpdump | None) -> 
             troubles.append(f"Packets that the kernel dropped, as the listener was behind: {dropped:,}.")
     if unrecorded := listener.unrecorded():
         troubles.append(unrecorded_summary(unrecorded))
+    if credentials := sorted(listener.writer.tally.credentials):
+        troubles.append(f"Left out the credentials in {', '.join(credentials)}.")
     return troubles + listener.about_the_servers()
 
 

@@ -126,7 +126,9 @@ class CaptureWriter:
 
 
 def open_writer(settings: Settings) -> CaptureWriter:
-    return CaptureWriter(settings, JournalWriter(Path(settings.journal)), Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES))
+    return CaptureWriter(
+        settings, JournalWriter(Path(settings.journal)), Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES)
+    )
 
 
 def _messages(stream: BufferedReader) -> Iterator[Message]:
