@@ -17,8 +17,12 @@ def command(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A trace's Parquet file.")],
     slo: Slos = None,
     by: Annotated[
-        Literal["scale", "speed", "concurrency"],
-        typer.Option(metavar="WHAT", help="Raise scale, speed or concurrency. The option of that name sets the start."),
+        Literal["scale", "speed", "concurrency", "replicas"],
+        typer.Option(
+            metavar="WHAT",
+            help="Raise scale, speed or concurrency, or find the fewest replicas of a --twin. The option of that name "
+            "sets the start.",
+        ),
     ] = "scale",
     levels: Annotated[str | None, typer.Option(metavar="1,2,4,8", help="Run these steps, with no search.")] = None,
     output: Annotated[

@@ -13,7 +13,7 @@ from tracekit.common.errors import InputError
 from tracekit.common.outputs import whole_file, whole_folder
 from tracekit.run.write import is_run
 
-KINDS = ("scale", "speed", "concurrency")
+KINDS = ("scale", "speed", "concurrency", "replicas")
 _FORMAT = "tracekit-sweep"
 _OWN_NAME = re.compile(rf"\.?(sweep\.json|({'|'.join(KINDS)})-[\d.e+-]+)(\.lock|\.partial)?")
 

@@ -52,18 +52,23 @@ class Stepper:
         run, texts = self.folder / f"{self.by}-{level:g}", [slo.text for slo in self.slos]
         figures: ReportFigures | None = None
         if self.new_folder or not (run / "run.json").exists() or open_run(run).info.ended not in _JUDGED_ENDINGS:
-            self._wait_until_drained()
+            is_real = not self.options.get("twin")
+            if is_real:
+                self._wait_until_drained()
             self._next_look_ns = 2 * SECOND
             options: dict[str, Any] = self.options | {
                 self.by: level,
-                "stop_when": self._is_past_saving if self.stops_early else None,
+                "stop_when": self._is_past_saving if self.stops_early and is_real else None,
             }
             result = replay_step(
                 self.trace, run, self.new_folder, interrupts, slo=texts, progress=self.shows_progress, **options
             )
             figures, self.new_folder = result.figures, None
         if figures is None or self.hardware != Hardware():
-            figures = report(run, slo=texts, gpus=self.hardware.gpus, gpu_cost=self.hardware.gpu_cost).figures
+            gpus = self.hardware.gpus
+            if gpus and self.by == "replicas":
+                gpus *= int(level)
+            figures = report(run, slo=texts, gpus=gpus, gpu_cost=self.hardware.gpu_cost).figures
         if figures["ended"] == "interrupted":
             raise KeyboardInterrupt
         if figures["ended"] not in _JUDGED_ENDINGS:

@@ -238,6 +238,8 @@ def test_a_server_that_is_down_leaves_no_folder(trace, tmp_path):
         ({"levels": "1,nan"}, "--levels"),
         ({"levels": "1.5", "by": "concurrency"}, "--levels"),
         ({"salt": "none"}, "--salt"),
+        ({"by": "replicas"}, "--twin"),
+        ({"twin": "twin.json", "url": "localhost:1", "levels": "1,2"}, "--levels"),
     ],
 )
 def test_odd_options_are_refused_before_any_load(trace, options, named):
@@ -252,3 +254,31 @@ def test_a_step_waits_for_the_server_to_drain(trace, tmp_path):
         ended = urlopen(f"{url}/metrics").read().decode()
     assert result.best == 1
     assert "vllm:num_requests_running 0" in ended
+
+
+@pytest.fixture
+def twin(tmp_path):
+    """It serves one request at a time, in 50 ms."""
+    (tmp_path / "twin.json").write_text(
+        json.dumps({"engine": {"step_ms": {"by_tokens": {1: 25, 101: 25}}, "batch_size": 1}})
+    )
+    return tmp_path / "twin.json"
+
+
+def evenly(count, per_s):
+    return pl.DataFrame({"arrival_ns": np.arange(count) * 10**9 // per_s, "input_tokens": 20, "output_tokens": 2})
+
+
+def test_a_twin_gives_the_fewest_replicas(twin, tmp_path):
+    result = tracekit.sweep(evenly(150, 50), twin=twin, by="replicas", output=tmp_path / "s", gpus=2, gpu_cost=1)
+    assert (result.best, result.figures["limit"], result.figures["best_step"]["cost"]["gpus"]) == (3, 2, 6)
+    assert "(predicted by twin.json)" in repr(result)
+    assert "With 2 replicas, it is overloaded" in repr(result)
+
+
+def test_a_real_sweep_starts_from_the_twins_limit(twin, tmp_path, sim_url):
+    # Two at once take the twin up to 100 ms, and three 150 ms.
+    options = {"by": "concurrency", "slo": "e2e_max<120ms", "url": sim_url, "output": tmp_path / "s"}
+    result = tracekit.sweep(evenly(3, 50), twin=twin, **options)
+    assert (result.figures["started_from"], result.figures["prediction"]) == (2, None)
+    assert [step["level"] for step in result.figures["steps"]] in ([1, 2], [2, 3])

@@ -63,7 +63,13 @@ def compare_sides(
     )
     return {
         "sides": [
-            {"label": label, "path": side.path, "runs": len(side.runs), "simulated": side.simulated}
+            {
+                "label": label,
+                "path": side.path,
+                "runs": len(side.runs),
+                "simulated": side.simulated,
+                "predicted": side.predicted,
+            }
             for label, side in zip(LABELS, sides, strict=False)
         ],
         "paired_requests": paired[0][0].height,

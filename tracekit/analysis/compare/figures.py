@@ -56,6 +56,7 @@ class SideFigures(TypedDict):
     path: str
     runs: int
     simulated: bool
+    predicted: bool
 
 
 class CompareFigures(TypedDict):

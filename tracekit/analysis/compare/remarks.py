@@ -94,6 +94,8 @@ def remarks_on(own: Conduct, other: Conduct) -> Iterator[Remark]:
     for run in own.side.runs:
         if run.ended not in WHOLE_ENDINGS:
             yield remark("ended_early", f"ended early ({run.ended.replace('_', ' ')}) in {run.path}")
+        if run.source and run.source.info.prediction and not run.source.info.prediction.trusted:
+            yield remark("untrusted", f"is a prediction that is not trusted. The report of {run.path} says why")
         if run.recorded:
             yield remark("recorded", "is a recording: it has no ITL, and its TPOT is an estimate from TTFT and E2E")
     if own.side.left_out:

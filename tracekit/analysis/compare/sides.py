@@ -61,7 +61,11 @@ class Side:
 
     @property
     def simulated(self) -> bool:
-        return any(run.setup.get("server") == "simulated" for run in self.runs)
+        return any(run.source and run.source.info.target.simulated for run in self.runs)
+
+    @property
+    def predicted(self) -> bool:
+        return any(run.source and run.source.info.prediction for run in self.runs)
 
 
 def open_side(source: StrPath, hardware: Hardware) -> Side:
@@ -77,10 +81,11 @@ def open_side(source: StrPath, hardware: Hardware) -> Side:
 def _replayed(folder: Path) -> Observed:
     run = read_run(folder)
     requests, target = run.requests.drop("error", "response_id").collect(), run.info.target
+    server = "simulated" if target.simulated else target.server
     setup = {
         **{name: value for name, value in run.info.options.items() if name != "request_id_prefix"},
         "url": ", ".join(target.urls),
-        "server": "simulated" if target.simulated else target.server,
+        "server": f"predicted by {run.info.prediction.twin}" if run.info.prediction else server,
         "context_tokens": target.context_tokens,
         **{name: ", ".join(requests[name].drop_nulls().unique().sort().head(5)) for name in ("model", "api")},
         "tracekit_version": run.info.tracekit_version,

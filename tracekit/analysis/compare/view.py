@@ -17,7 +17,8 @@ def compare_view(figures: CompareFigures) -> View:
     parts: list[Line | Table] = [line for comparison in comparisons for line in _verdict(comparison)]
     for side in sides:
         runs = f" ({side['runs']} runs)" if side["runs"] > 1 else ""
-        parts.append(Line(side["label"], side["path"] + runs + (", simulated" if side["simulated"] else "")))
+        kind = ", predicted" if side["predicted"] else ", simulated" if side["simulated"] else ""
+        parts.append(Line(side["label"], side["path"] + runs + kind))
     if differences := figures["setup_differences"]:
         rows = [[name, *values] for name, values in differences.items()]
         parts.append(Table(["Set-up", *(side["label"] for side in sides)], rows, "A server's own flags are not seen."))

@@ -37,11 +37,21 @@ class StepFigures(TypedDict):
     slos: list[SloFigures]
 
 
+class SweepPrediction(TypedDict):
+    """Of a sweep on a twin. It is trusted if the steps on both sides of the limit are."""
+
+    twin: str
+    trusted: bool
+    reasons: list[str]
+
+
 class SweepFigures(TypedDict):
     sweep: str
     by: str
     slos: list[str]
     simulated: bool
+    prediction: SweepPrediction | None
+    started_from: float | None  # the twin's limit, in a real sweep that began there
     finished: bool
     best: float | None
     best_step: StepFigures | None
@@ -72,8 +82,23 @@ def _step_figures(step: Step, report: Mapping[str, Any]) -> StepFigures:
     return cast(StepFigures, asdict(step) | {name: report[name] for name in _FROM_REPORT})
 
 
+def _prediction(reports: Sequence[ReportFigures]) -> SweepPrediction | None:
+    predictions = [report["prediction"] for report in reports if report["prediction"]]
+    if not predictions:
+        return None
+    # The steps give the same reasons with other numbers, so those of one are enough.
+    reasons = next((each["reasons"] for each in predictions if not each["trusted"]), [])
+    return {"twin": predictions[0]["twin"], "trusted": all(each["trusted"] for each in predictions), "reasons": reasons}
+
+
 def sweep_figures(
-    folder: str, by: str, slos: Sequence[str], done: Sequence[tuple[Step, ReportFigures]], *, finished: bool
+    folder: str,
+    by: str,
+    slos: Sequence[str],
+    done: Sequence[tuple[Step, ReportFigures]],
+    *,
+    finished: bool,
+    started_from: float | None = None,
 ) -> SweepFigures:
     """`done` has each step with its run's report."""
     steps = {step.level: _step_figures(step, report) for step, report in sorted(done, key=lambda each: each[0].level)}
@@ -83,6 +108,8 @@ def sweep_figures(
         "by": by,
         "slos": list(slos),
         "simulated": any(report["simulated"] for _, report in done),
+        "prediction": _prediction([report for step, report in done if step in (best, limit)]),
+        "started_from": started_from,
         "finished": finished,
         "best": best.level if best else None,
         "best_step": steps[best.level] if best else None,

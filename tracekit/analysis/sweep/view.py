@@ -41,7 +41,10 @@ def sweep_view(figures: SweepFigures) -> View:
         caption += " * Stopped early."
     slos = Line("SLOs", ", ".join(figures["slos"]) or "None: only overload and failures count.")
     parts: list[Line | Table] = [*_answer(figures), slos, Table(columns, list(map(_row, figures["steps"])), caption)]
-    return View(f"Sweep by {figures['by']}{' (simulated)' if figures['simulated'] else ''}", parts)
+    title = f"Sweep by {figures['by']}"
+    if figures["prediction"]:
+        return View(f"{title} (predicted by {figures['prediction']['twin']})", parts)
+    return View(f"{title} (simulated)" if figures["simulated"] else title, parts)
 
 
 def _row(step: Mapping[str, Any]) -> list[Cell]:
@@ -72,6 +75,10 @@ def _answer(figures: SweepFigures) -> Iterator[Line]:
             yield Line("Limit", f"{at}, {_FAULTS.get(cause, f'{cause} gives way first')}.")
     elif best and figures["finished"] and figures["by"] != "replicas":
         yield Line("Limit", "Not reached. A larger trace, or higher --levels, would load the server further.", "warn")
+    if figures["prediction"] and not figures["prediction"]["trusted"]:
+        yield Line("Not trusted", " ".join(figures["prediction"]["reasons"]), "warn")
+    if figures["started_from"]:
+        yield Line("Twin", f"It predicted {load_in_words(figures['by'], figures['started_from'])}.")
     if best and best["cost"]:
         yield Line("Cost", _cost(best["cost"]))
     if not figures["finished"]:
@@ -114,8 +121,10 @@ def _notes(figures: SweepFigures, best: StepFigures) -> Iterator[str]:
 
 def plan_view(plan: SweepPlan) -> View:
     first, highest = (load_in_words(plan["by"], plan[name]) for name in ("first_level", "highest_level"))
-    lines = [Line("Steps", f"Up to {plan['most_steps']}. The first is at {first}, and none goes past {highest}.")]
-    if plan["most_s"] is None or plan["first_step_s"] is None:
+    lines = [Line("Steps", f"Up to {plan['most_steps']}. The first has {first}, and none has more than {highest}.")]
+    if plan["most_s"] == 0:
+        lines.append(Line("Time", "No step has a schedule to wait for, so they take as long as their work."))
+    elif plan["most_s"] is None or plan["first_step_s"] is None:
         lines.append(Line("Time", "Not known, since the server sets the pace. Add --duration to bound each step."))
     else:
         words = (
