@@ -65,6 +65,11 @@ def test_a_stored_conversation_is_never_written_to_and_hosted_tools_run_only_whe
     assert len(builder.left_out) == (2 if hosted_tools else 4)
 
 
+def test_generated_prompts_are_not_kept_in_an_account_that_stores_by_default():
+    trace = pl.DataFrame({"arrival_ns": 0, "api": "responses", "input_tokens": 9, "output_tokens": 9})
+    assert bodies_for(rows_of(trace), RequestSettings(PROFILES["openai"]))[0]["store"] is False
+
+
 def test_copies_and_laps_get_their_own_cache_keys_but_one_that_many_sessions_share_stays():
     keys = ["one", "two", "app", "app"]
     bodies = [{"messages": [HI | {"content": f"q{at}"}], "prompt_cache_key": key} for at, key in enumerate(keys)]

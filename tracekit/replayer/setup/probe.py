@@ -84,7 +84,10 @@ class Probe:
 
     def stores_responses(self) -> bool:
         """Whether a request can name an earlier reply in place of its history."""
-        reply_id = self._first.body.reply.response_id if self._first.body else None
+        storing = replace_struct(self.settings, stores_responses=True)
+        row = Row(0, api=self._api, model=self._model, output_tokens=_LEAST_LIMIT)
+        (stored,) = _send(self._caller, storing, row, [("user", [_SHORT])])
+        reply_id = stored.body.reply.response_id if stored.body else None
         api, options = APIS[self._api], Json()
         if model := self.settings.models.get(self._model or ""):
             api.set_model(options, model)
@@ -93,7 +96,7 @@ class Probe:
         data = api.join([("user", dumps(api.message("user", "Go on.")))], None, options)
         (exchange,) = self._caller.send([Request(api, 0, http_head(self._caller.endpoints[0], api.path, data), data)])
         # A server that ignores the field answers too, but without the earlier prompt.
-        return bool(reply_id) and (_prompt_tokens(exchange) or 0) > (_prompt_tokens(self._first) or 0)
+        return bool(reply_id) and (_prompt_tokens(exchange) or 0) > (_prompt_tokens(stored) or 0)
 
     def _accepts(self, profile: Profile) -> bool:
         before, self.settings = self.settings, replace_struct(self.settings, profile=profile)

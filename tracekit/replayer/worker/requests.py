@@ -84,6 +84,7 @@ class RequestBuilder:
             link = _render(task, renderer)
             messages, tools, options = renderer.messages(link), None, Json()
             stream = settings.always_stream or _seems_streamed(row)
+            api.stop_storing(options, settings.profile, chains=settings.stores_responses)
         else:
             link, stream, (messages, tools, options) = self._recorded(task, loads(row.options))
         if model is not None:
