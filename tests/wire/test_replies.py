@@ -217,7 +217,7 @@ def thinking_reply(thoughts, counted):
 )
 def test_thinking_that_is_left_out_or_summed_up_is_hidden_or_unknown(thoughts, counted, hidden, first_chunk):
     reply = thinking_reply(thoughts, counted)
-    assert (reply._hidden_tokens, reply.first_chunk_tokens(340)) == (hidden, first_chunk)
+    assert (reply.hidden_tokens, reply.first_chunk_tokens(340)) == (hidden, first_chunk)
     assert reply.signed == [{"type": "thinking", "thinking": " hmm" * thoughts, "signature": "s"}]
 
 

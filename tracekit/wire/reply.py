@@ -247,11 +247,7 @@ class Reply:
         return self.output_chunks if by_length < 2 * self.output_chunks else by_length
 
     @property
-    def hidden_tokens(self) -> int:
-        return self._hidden_tokens or 0
-
-    @property
-    def _hidden_tokens(self) -> int | None:
+    def hidden_tokens(self) -> int | None:
         """Reasoning that was counted in the output and not sent, or sent only as a summary. None if that is unknown."""
         counted = self.reasoning_tokens
         if counted:
@@ -267,7 +263,7 @@ class Reply:
 
     def first_chunk_tokens(self, output_tokens: int) -> int | None:
         """The tokens in the first chunk, or with `hidden_tokens` in the first chunk of the answer. None if unknown."""
-        hidden, chunks, chars, first_chars = self._hidden_tokens, self.output_chunks, self.output_chars, 0
+        hidden, chunks, chars, first_chars = self.hidden_tokens, self.output_chunks, self.output_chars, 0
         if hidden:
             chunks, chars = chunks - self._reasoning_chunks, chars - sum(map(len, self.reasoning))
             first_chars = self._first_answer_chars

@@ -8,19 +8,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from tracekit.common.jsonio import Json, dumps
-from tracekit.wire import conversation as model
 from tracekit.wire.apis import parts
-from tracekit.wire.apis.parts import text_of, with_prefix, with_text
-from tracekit.wire.conversation import Other, Reasoning, Settings, Tool
+from tracekit.wire.apis.parts import text_of as text_of
+from tracekit.wire.conversation import (
+    Message,
+    Other,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Settings,
+    Tool,
+    ToolOffer,
+    plain_role,
+)
 from tracekit.wire.profiles import Profile
 from tracekit.wire.reply import Reply
 from tracekit.wire.values import count, mapping, mappings, string
 
-__all__ = ["Api", "Encoded", "Message", "Parts", "SystemFieldApi", "text_of", "with_prefix", "with_text"]
-
 Encoded = tuple[str, bytes]
 """A role, and the whole message as JSON."""
-Message = Encoded
 
 Lose = Callable[[str], None]
 """Is told of each thing that an API cannot carry."""
@@ -100,14 +106,14 @@ class Api:
         """The role that a trace stores beside the message."""
         return string(mapping(message).get("role")) or "user"
 
-    def read(self, message: Any, role: str | None = None) -> model.Message:
+    def read(self, message: Any, role: str | None = None) -> Message:
         """The message as the model will see it. `role` is the trace's, for a message that names none."""
-        return model.Message(model.plain_role(role or self.role(message)), self.read_parts(message))
+        return Message(plain_role(role or self.role(message)), self.read_parts(message))
 
-    def read_parts(self, message: Any) -> list[model.Part]:
+    def read_parts(self, message: Any) -> list[Part]:
         raise NotImplementedError
 
-    def write(self, message: model.Message, lose: Lose) -> list[Any]:
+    def write(self, message: Message, lose: Lose) -> list[Any]:
         """The message as one or more of this API's. Tool results stand in a user's message."""
         raise NotImplementedError
 
@@ -159,7 +165,7 @@ class Api:
 
     def with_reply(self, message: Any, text: str | None, reasoning: str | None = None) -> Any:
         """A past reply with other text and reasoning, where it had some. None keeps it. Tool calls stay."""
-        return message if text is None else with_text(message, text)
+        return message if text is None else parts.with_text(message, text)
 
     def is_signed(self, message: Any) -> bool:
         """Whether the message holds signed or encrypted reasoning."""
@@ -295,7 +301,7 @@ class Api:
         fields = self.options_with_length(options)
         return any(fields.get(name) for name in _CONSTRAINTS) or self.output_format(options) is not None
 
-    def output_format(self, options: Json) -> model.OutputFormat | None:
+    def output_format(self, options: Json) -> OutputFormat | None:
         return None
 
     def set_stream(self, options: Json, stream: bool, profile: Profile) -> None:
@@ -309,7 +315,7 @@ class Api:
     def offered_tools(self, messages: Sequence[Any], tools: Any) -> list[Tool]:
         """All the tools that a request offers, in its list and among its messages."""
         offers = [part for each in messages if self.offers_tools(each) for part in self.read_parts(each)]
-        later = [tool for part in offers if isinstance(part, model.ToolOffer) for tool in part.tools]
+        later = [tool for part in offers if isinstance(part, ToolOffer) for tool in part.tools]
         return [tool for tool in (*self.read_tools(mappings(tools)), *later) if isinstance(tool, Tool)]
 
 

@@ -76,10 +76,6 @@ def marked_content(content: Any, words: str, text_type: str = "text") -> Any:
     return [{"type": text_type, "text": words}, *content]
 
 
-def with_prefix(message: Any, prefix: str, part_type: str = "text") -> Any:
-    return marked(message, prefix, part_type) or message
-
-
 def described(tool: Json, words: str) -> Json:
     return {**tool, "description": words + string(tool.get("description"))}
 
