@@ -1,10 +1,11 @@
 """The engine's prefix cache: a tree of runs of tokens, so that a long prompt costs no more to handle than a short one.
 
-Two requests with a system prompt of 100 tokens and questions of 20 and 30 make three runs:
+Two requests with a system prompt of 96 tokens and questions of 16 and 32 make three runs:
 
-    root - [0, 100) -+- [100, 120)
-                     +- [100, 130)
+    root - [0, 96) -+- [96, 112)
+                    +- [96, 128)
 
+Runs begin and end at the engine's blocks, and each is found by the key at the end of its first block.
 A running request holds the runs on its path. A run that nobody holds is idle, and stays until its room is needed.
 """
 
@@ -18,24 +19,19 @@ class TokenRun:
 
     __slots__ = ("children", "end", "holders", "key", "parent", "prefix", "start")
 
-    def __init__(self, parent: "TokenRun | None", prefix: Prefix, start: int, end: int) -> None:
-        self.prefix, self.start, self.end = prefix, start, end
+    def __init__(self, prefix: Prefix, end: int) -> None:
+        self.prefix, self.start, self.end = prefix, 0, end
         self.children: dict[int, TokenRun] = {}  # by `key`
-        self.holders = 0
-        self.parent = parent or self
-        self.key = 0
-        if parent:
-            self.hang_from(parent)
-
-    def hang_from(self, parent: "TokenRun") -> None:
-        self.parent, self.start = parent, parent.end
-        self.key = self.prefix.key_at(self.start)
-        parent.children[self.key] = self
+        self.holders = self.key = 0
+        self.parent = self
 
 
 class PrefixCache:
-    def __init__(self) -> None:
-        self.root = TokenRun(None, Prefix(), 0, 0)
+    """The lengths that it is given are whole blocks."""
+
+    def __init__(self, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        self.root = TokenRun(Prefix(), 0)
         self.held_tokens = self.idle_tokens = 0
         # Least recently used first. A run is let go no earlier than its children, so the first has none.
         self._idle: OrderedDict[TokenRun, None] = OrderedDict()
@@ -43,8 +39,8 @@ class PrefixCache:
     def find(self, prefix: Prefix, most: int) -> tuple[int, int]:
         """How many of its first `most` tokens are here, and how many of those are held already."""
         run, found, held = self.root, 0, 0
-        while found == run.end and found < most and (child := run.children.get(prefix.key_at(found))):
-            run, found = child, min(prefix.shared_tokens(child.prefix, found), child.end, most)
+        while found == run.end and found < most and (child := self._child(run, prefix)):
+            run, found = child, min(self._shared(child, prefix), child.end, most)
             if run.holders:
                 held = found
         return found, held
@@ -52,12 +48,13 @@ class PrefixCache:
     def hold(self, run: TokenRun, prefix: Prefix, end: int) -> TokenRun:
         """Go on from a run that is held to token `end`, adding what is missing. Gives the last run."""
         while run.end < end:
-            child = run.children.get(prefix.key_at(run.end))
+            child = self._child(run, prefix)
             if child is None:
-                child = TokenRun(run, prefix, run.end, end)
+                child = TokenRun(prefix, end)
+                self._hang(child, run)
                 self.held_tokens += end - run.end
             else:
-                shared = min(prefix.shared_tokens(child.prefix, run.end), end)
+                shared = min(self._shared(child, prefix), end)
                 if shared < child.end:
                     child = self._split(child, shared)
                 if not child.holders:
@@ -77,7 +74,7 @@ class PrefixCache:
                 self.held_tokens -= run.end - run.start
                 self.idle_tokens += run.end - run.start
                 if below and len(run.children) == 1:
-                    below.hang_from(run.parent)  # as one run, or a conversation's path would grow with each turn
+                    self._hang(below, run.parent)  # as one run, or a conversation's path would grow with each turn
                 else:
                     self._idle[run] = None
                     below = run
@@ -88,13 +85,28 @@ class PrefixCache:
     def evict(self, room: int) -> None:
         """Keep at most so many idle tokens. A conversation loses its end first, which is useless without its start."""
         while self._idle and self.idle_tokens > room:
-            self._shorten(next(iter(self._idle)), self.idle_tokens - room)
+            blocks = -(-(self.idle_tokens - room) // self._block_tokens)
+            self._shorten(next(iter(self._idle)), blocks * self._block_tokens)
+
+    def _child(self, run: TokenRun, prefix: Prefix) -> TokenRun | None:
+        return run.children.get(prefix.key_at(run.end + self._block_tokens - 1))
+
+    def _hang(self, run: TokenRun, parent: TokenRun) -> None:
+        run.parent, run.start = parent, parent.end
+        run.key = run.prefix.key_at(run.start + self._block_tokens - 1)
+        parent.children[run.key] = run
+
+    def _shared(self, run: TokenRun, prefix: Prefix) -> int:
+        """Where the prompt parts from a run whose first block it has."""
+        tokens = prefix.shared_tokens(run.prefix, run.start + self._block_tokens - 1)
+        return tokens - tokens % self._block_tokens
 
     def _split(self, run: TokenRun, at: int) -> TokenRun:
         """Gives the first part. The second keeps the run's place among the idle."""
-        head = TokenRun(run.parent, run.prefix, run.start, at)
+        head = TokenRun(run.prefix, at)
         head.holders = run.holders
-        run.hang_from(head)
+        self._hang(head, run.parent)
+        self._hang(run, head)
         return head
 
     def _shorten(self, run: TokenRun, tokens: int) -> bool:

@@ -67,7 +67,7 @@ class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec, self.cost = spec, spec.step_ms
         self.capacity = spec.cache_tokens or LARGEST
-        self.cache = PrefixCache()
+        self.cache = PrefixCache(spec.block_tokens)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}  # in order of admission
         self.steps: Steps | None = None  # those under way

@@ -78,6 +78,7 @@ def learn(runs: Sequence[Run]) -> Twin:
         delay_ms=trial.fit.delay_ms,
         delay_ms_per_1k_tokens=trial.fit.delay_ms_per_1k_tokens,
     )
+    largest_step = max(int((placed.decodes + placed.prefill).max()) for placed in trial.placings)
     models = requests["model"].drop_nulls().unique().to_list()
     return Twin(
         server=runs[0].info.target.server,
@@ -88,7 +89,7 @@ def learn(runs: Sequence[Run]) -> Twin:
         seen=Seen(
             batch=max(int(placed.decodes.max()) for placed in trial.placings),
             context_tokens=max(int(placed.context.max()) for placed in trial.placings),
-            step_tokens=max(int((placed.decodes + placed.prefill).max()) for placed in trial.placings),
+            step_tokens=min(largest_step, policy.step_tokens),
             prompt_tokens=max(int(requests["input_tokens"].to_numpy().max()), 1),
             cache_tokens=limits.cache_tokens_held,
         ),

@@ -127,7 +127,7 @@ def fit_cost(intervals: Intervals, policy: Policy, delay_doubt_ms: float, chosen
         solution = _bounded_least_squares(rows, values, least)
         predicted_ms = np.maximum(features @ solution, 1e-3)
         trust = 1 / (1 + ((duration_ms / predicted_ms - 1) / _OUTLIER) ** 2)
-    rounded = [float(f"{value:.{_SIGNIFICANT_DIGITS}g}") for value in solution]
+    rounded = [float(f"{value:.{_SIGNIFICANT_DIGITS}g}") for value in solution.round(9)]
     curve = dict(zip(knots.tolist(), rounded, strict=False))
     cost = StepCost(by_tokens=curve, **dict(zip(_TERMS, rounded[len(knots) :], strict=False)))
     return CostFit(cost, rounded[-2], rounded[-1], predicted_ms / duration_ms - 1)

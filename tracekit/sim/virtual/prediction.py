@@ -26,6 +26,7 @@ FIGURE_COLUMNS = (
 _NOISE = {"ttft_p50": 0.06, "ttft_p99": 0.06, "tpot_p50": 0.01, "e2e_p50": 0.015}
 _NOISE_REQUESTS = 200  # in the runs that the noise was measured on; with fewer it is larger
 _STEP_SPREAD = 0.03  # a GPU's speed drifts by this much from run to run
+_KV_SPREAD = 0.03  # engines keep some blocks back, and a nearly full cache makes much of that
 _SPREAD_BEYOND = 0.08  # more, for each factor of e by which steps are larger than any that the fit saw
 _REACH = 3  # steps up to so many times larger than the fit saw were still predicted well
 _MOST_BEYOND = 0.1  # of the time that requests spend in steps
@@ -51,10 +52,10 @@ def judge(name: str, twin: Twin, spec: EngineSpec, simulation: Simulation, rerun
     steps = _step_sizes(simulation)
     errors = twin.backtest.errors if twin.backtest else {}
     spread = math.hypot(_STEP_SPREAD, errors.get("tpot_p50", 0), _SPREAD_BEYOND * _mean_excess(steps, twin.seen))
-    slow_spec = _scaled(spec, 1 + spread)
+    slow_spec = _scaled(spec, 1 + spread, 1 - _KV_SPREAD)
     if spec.cache_tokens is None and twin.seen:
         slow_spec = replace(slow_spec, cache_tokens=max(_REACH * twin.seen.cache_tokens, _longest(simulation, spec)))
-    fast, slow = rerun(_scaled(spec, 1 / (1 + spread))), rerun(slow_spec)
+    fast, slow = rerun(_scaled(spec, 1 / (1 + spread), 1 + _KV_SPREAD)), rerun(slow_spec)
 
     others = [figures_of(other.requests) for other in (fast, slow)]
     fewer = max(_NOISE_REQUESTS / max(simulation.requests["measured"].sum(), 1), 1)
@@ -81,11 +82,12 @@ def doubts_about(twin: Twin) -> Iterator[str]:
         yield f"The backtest was poor: the twin missed its own run's {misses}."
 
 
-def _scaled(spec: EngineSpec, factor: float) -> EngineSpec:
+def _scaled(spec: EngineSpec, factor: float, kv_factor: float) -> EngineSpec:
     cost = spec.step_ms
     terms = {name: getattr(cost, name) * factor for name in cost.__struct_fields__ if name != "by_tokens"}
     curve = {tokens: ms * factor for tokens, ms in cost.by_tokens.items()}
-    return replace(spec, step_ms=replace(cost, by_tokens=curve, **terms))
+    cache_tokens = spec.cache_tokens and max(round(spec.cache_tokens * kv_factor), spec.block_tokens)
+    return replace(spec, step_ms=replace(cost, by_tokens=curve, **terms), cache_tokens=cache_tokens)
 
 
 def _longest(simulation: Simulation, spec: EngineSpec) -> int:
