@@ -18,8 +18,6 @@ from tracekit.sim.virtual.cluster import Scenario
 from tracekit.sim.virtual.prediction import FIGURE_COLUMNS, figures_of
 from tracekit.sim.virtual.simulate import simulate
 
-_MEASURED = ("status", "sent_ns", "first_token_ns", "last_token_ns", "end_ns", "output_tokens", "output_chunks")
-
 
 def backtest(
     runs: Sequence[Observed], spec: EngineSpec, intervals: Intervals, policy: Policy, delay_doubt_ms: float
@@ -30,10 +28,11 @@ def backtest(
     for observed in runs:
         requests = _requests(observed, policy)
         ok = requests.filter(metrics.is_ok())
-        measured.append(ok.select(*_MEASURED, "hidden_tokens", "choices", first_chunk_tokens=1, measured=True))
+        is_scored = pl.col("id").is_in(ok["id"].implode())
+        measured.append(observed.run.requests.filter(is_scored).with_columns(measured=True).collect())
         simulated = _simulate(observed, requests, spec, [fit.cost for fit in without])
-        predicted.append(simulated.filter(pl.col("id").is_in(ok["id"].implode())))
-    truth, guess = figures_of(pl.concat(measured)), figures_of(pl.concat(predicted))
+        predicted.append(simulated.filter(is_scored))
+    truth, guess = figures_of(pl.concat(measured, how="diagonal_relaxed")), figures_of(pl.concat(predicted))
     return Backtest(
         requests=sum(map(len, measured)),
         errors={name: round(guess[name] / value - 1, 4) for name, value in truth.items() if value and name in guess},

@@ -27,6 +27,7 @@ _EVIDENCE = 8.0  # in log-likelihood: how much better than the usual choice anot
 _OVERFULL_MISFIT = 4.0  # what a prompt that ended sooner than a budget allows counts against it
 _LEAST_OVERLAPS = 3  # prefills while others decode, to tell whether those wait
 _LEAST_SHARING = 0.05  # of the prompt tokens, to tell whether there is a prefix cache
+_MOST_LOST = 0.01  # of a recording's requests; more would make its batches look smaller than they were
 _SPECULATIVE_TOKENS_PER_CHUNK = 1.25
 
 
@@ -199,5 +200,7 @@ def _not_modelled(run: Run, requests: pl.DataFrame, models: list[str]) -> Iterat
         yield "separate prefill servers"
     if said.cache_offload:
         yield "cache offload"
+    if run.info.recording and run.info.recording.lost > _MOST_LOST * requests.height:
+        yield "requests that the recording lost"
     if len(models) > 1:
         yield "several models"

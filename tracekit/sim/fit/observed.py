@@ -18,6 +18,7 @@ _MOST_REQUESTS = 20_000  # of a run; more would add time and nothing else
 class Observed:
     """One engine in one run."""
 
+    run: Run
     batches: Batches
     requests: pl.DataFrame  # one row for each of `batches.stays`
     is_whole: Flags  # for each step: no request that may have been in it was left out
@@ -35,7 +36,11 @@ class Observed:
 
 
 def observe(run: Run) -> list[Observed]:
-    requests = sent_requests(run)
+    recording, requests = run.info.recording, sent_requests(run)
+    if recording and recording.sample < 1:
+        raise InputError(
+            f"{run.path} has only a sample of the sessions, so its batches are too small. Record them all."
+        )
     from_ns, to_ns = _busiest_window(requests)
     steps = find_steps(run, requests.filter(pl.col("end_ns") >= from_ns, pl.col("sent_ns") <= to_ns))
     if steps.hidden:
@@ -44,14 +49,17 @@ def observe(run: Run) -> list[Observed]:
             " Fit a run that streams from the engine itself."
         )
     requests = _with_cached_tokens(steps.requests.with_columns(input_tokens=steps.streams.input_tokens))
+    if recording:  # at its ends, the engine also served requests that the run lacks
+        from_ns, to_ns = max(from_ns, recording.whole_from_ns), min(to_ns, recording.whole_to_ns or to_ns)
     options = run.info.options
     return [
         Observed(
+            run=run,
             batches=replica.batches,
             requests=requests[replica.batches.stays.request],
             is_whole=(replica.batches.end_ns >= from_ns) & (replica.batches.end_ns <= to_ns),
             concurrency=options.get("concurrency") if len(steps.replicas) == 1 else None,
-            is_closed_loop=options.get("mode") == "closed",
+            is_closed_loop=options.get("mode") != "open",
             full_steps=_full_steps(replica),
         )
         for replica in steps.replicas

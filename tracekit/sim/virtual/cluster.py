@@ -140,8 +140,9 @@ class Cluster:
             self._drop(request, "interrupted")
 
     def addressing(self, task: Task) -> dict[str, Any]:
-        url = None if task.server is None else replica_name(task.server)
-        return {"id": self._id_of(task.row), "url": url, "model": self._scenario.model or task.row.model, "worker": 0}
+        name = None if task.server is None else replica_name(task.server)
+        model = (name and self._scenario.model) or task.row.model
+        return {"id": self._id_of(task.row), "url": name, "replica": name, "model": model, "worker": 0}
 
     def _send_elsewhere(self, task: Task) -> None:
         """An embedding or a rerank is another server's work, and takes as long as it was recorded to."""
