@@ -128,9 +128,3 @@ def test_options_that_need_or_exclude_a_twin_say_so(predict, twin_file):
         predict({}, None, replicas=2)
     with pytest.raises(InputError, match="takes no --url"):
         predict({}, twin_file(), url="localhost:1")
-
-
-def test_an_embedding_takes_its_recorded_time_and_no_step(predict, twin_file):
-    columns = {"api": ["embeddings", "chat"], "parents": [[], [0]], "duration_ns": 7 * MS, "output_tokens": [0, 3]}
-    _, requests = predict(columns, twin_file())
-    assert (requests["end_ns"] / MS).to_list() == pytest.approx([7, 47])

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 _FORMAT = "tracekit-twin"
 
 Source = Literal["server", "behaviour", "assumed"]
-Error = Annotated[float, msgspec.Meta(ge=-1, le=1e6)]
+Error = Annotated[float, msgspec.Meta(gt=-1)]
 
 
 class Seen(msgspec.Struct, frozen=True, kw_only=True):

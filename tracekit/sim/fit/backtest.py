@@ -35,9 +35,13 @@ def backtest(
     truth, guess = figures_of(pl.concat(measured, how="diagonal_relaxed")), figures_of(pl.concat(predicted))
     return Backtest(
         requests=sum(map(len, measured)),
-        errors={name: round(guess[name] / value - 1, 4) for name, value in truth.items() if value and name in guess},
+        errors={name: _error(guess[name], value) for name, value in truth.items() if value and name in guess},
         step_error=round(float(np.median(np.abs(step_errors))), 4),
     )
+
+
+def _error(predicted: float, measured: float) -> float:
+    return round(max(predicted / measured, 1e-4) - 1, 4)  # never rounded to -1, which no ratio is
 
 
 def _requests(observed: Observed, policy: Policy) -> pl.DataFrame:

@@ -46,7 +46,7 @@ def learn(runs: Sequence[Run]) -> Twin:
     said = runs[0].info.target.engine
     engines = [engine for run in runs for engine in observe(run)]
     requests = pl.concat(engine.requests.filter(~engine.is_return) for engine in engines)
-    _require_enough(runs, engines, requests)
+    _require_enough(runs, engines)
     sources: dict[str, Source] = {}
 
     prefill_first = _prefills_first(engines)
@@ -99,11 +99,12 @@ def learn(runs: Sequence[Run]) -> Twin:
     )
 
 
-def _require_enough(runs: Sequence[Run], engines: Sequence[Observed], requests: pl.DataFrame) -> None:
-    decode_steps = sum(np.count_nonzero(engine.batches.decodes) for engine in engines)
-    if requests.height < _LEAST_REQUESTS or decode_steps < _LEAST_DECODE_STEPS:
+def _require_enough(runs: Sequence[Run], engines: Sequence[Observed]) -> None:
+    decode_steps = sum(np.count_nonzero(engine.batches.decodes[engine.is_whole]) for engine in engines)
+    replies = sum(np.count_nonzero(engine.is_whole[engine.batches.stays.first_step]) for engine in engines)
+    if replies < _LEAST_REQUESTS or decode_steps < _LEAST_DECODE_STEPS:
         raise InputError(
-            f"Too little to fit: {requests.height:,} streamed replies and {decode_steps:,} decode steps."
+            f"Too little to fit: {replies:,} streamed replies and {decode_steps:,} decode steps."
             f' A twin needs at least {_LEAST_REQUESTS} and {_LEAST_DECODE_STEPS}. "tracekit fit --url URL" makes a run.'
         )
     setups = {(run.info.target.server, run.info.target.engine.kv_tokens) for run in runs}
