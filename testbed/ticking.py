@@ -25,7 +25,7 @@ class Served:
 
 
 def serve(traffic, *, replica=0, slow=None, pauses=(), jitter_ms=0.0, delay_ms=2, seed=0, **hardware):
-    """Serve rows of `arrival_ns`, `input_tokens`, `output_tokens` and perhaps `cached_tokens` and `ideal_cached_tokens`.
+    """Serve rows of `arrival_ns`, `input_tokens`, `output_tokens`, and perhaps the cached and ideal cached tokens.
 
     `replica` has each request's. `slow(replica, at_s)` is a factor on a step's time. A pause is (from_s, for_s), on
     replica 0. Each chunk takes up to `jitter_ms` longer on its way.

@@ -11,7 +11,7 @@ from tracekit.analysis.explain.timeline import between
 from tracekit.analysis.steps.arrays import Floats, Ints, Numbers, totals
 
 _AT_LIMIT_SHARE = 0.7  # of the time in the queue. A batch that the KV cache limits varies with its requests' lengths
-_FULL_KV_USAGE, _ROOMY_KV_USAGE = 0.85, 0.5
+_FULL_KV_USAGE = 0.85  # engines keep some room for the running replies to grow
 
 
 @dataclass(frozen=True)
@@ -110,14 +110,14 @@ def _limit(ledger: Ledger, chosen: Ints, kv_usage: float | None) -> Details:
     # A place stays empty for a step or two after a request has left, and while the next one's prompt is computed.
     is_plain = (batches.decodes > 0) & (ledger.timeline.by_step(ledger.timeline.held_ns) == 0)
     is_at_limit = is_plain & (batches.running >= largest - largest // 8)
-    at_limit = between(is_at_limit, start, stop).sum() >= _AT_LIMIT_SHARE * between(is_plain, start, stop).sum()
+    at_limit_share = between(is_at_limit, start, stop).sum() / max(between(is_plain, start, stop).sum(), 1)
     limit: Limit | None
-    if kv_usage is not None and kv_usage >= _FULL_KV_USAGE:
+    if kv_usage is None:
+        limit = "batch" if at_limit_share >= _AT_LIMIT_SHARE and not batches.stays.tokens_before.any() else "kv_cache"
+    elif kv_usage * (largest + 1) / max(largest, 1) >= _FULL_KV_USAGE:  # with one more request
         limit = "kv_cache"
-    elif at_limit and not batches.stays.tokens_before.any():
-        limit = "batch"
     else:
-        limit = "kv_cache" if kv_usage is None or kv_usage >= _ROOMY_KV_USAGE else None
+        limit = "batch" if at_limit_share >= _AT_LIMIT_SHARE / 2 else None
     return Details(limit=limit, count=largest, tokens=int(batches.context_tokens.max()))
 
 

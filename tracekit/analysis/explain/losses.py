@@ -70,10 +70,12 @@ def find_losses(steps: Steps, *, never_preempted: bool = False) -> Losses:
 
     slowness = compare_replicas(steps)
     unfinished = requests.filter(~metrics.is_ok(), ~metrics.is_client_fault()).drop_nulls("end_ns")
+    unstreamed = requests.filter(metrics.is_ok(), pl.Series(~began)).drop_nulls(["end_ns", "input_tokens"])
     amounts = {name: np.zeros(requests.height) for name in (*_KNOWN_CAUSES, "ordinary")}
     ledgers = {}
     for replica in steps.replicas:
-        timeline = timeline_of(replica, needed, slowness.get(replica.name))
+        might_be_on_it = pl.col("replica").fill_null(replica.name) == replica.name
+        timeline = timeline_of(replica, needed, slowness.get(replica.name), unstreamed.filter(might_be_on_it))
         delay_ns = _delay_ns(timeline, streams)
         ledgers[replica.name] = ledger = _ledger(timeline, streams, delay_ns, unfinished, began)
         _add_waiting(amounts, ledger, delay_ns, needed, ordinary)

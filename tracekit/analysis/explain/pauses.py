@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
-from tracekit.analysis.steps.arrays import Floats, Numbers, running_total
+from tracekit.analysis.steps.arrays import Floats, Numbers, covering, running_total
 from tracekit.analysis.steps.find import Replica
+from tracekit.analysis.steps.prefills import MOST_OVER_PRICE, work
 from tracekit.common.units import MS
 
 # A shorter silence cannot be told from jitter in the network or the front end.
@@ -27,13 +29,17 @@ class Pauses:
         return np.asarray(np.interp(to_ns, edges, paused) - np.interp(from_ns, edges, paused))
 
 
-def paused_in_steps(replica: Replica, unexplained_ns: Floats) -> Floats:
-    """The part of each step that was a pause."""
+def paused_in_steps(replica: Replica, unexplained_ns: Floats, unstreamed: pl.DataFrame) -> Floats:
+    """The part of each step that was a pause. The `unstreamed` requests' prefills could be in any step of theirs."""
     batches = replica.batches
+    sent_ns, end_ns, tokens = (unstreamed[name].to_numpy() for name in ("sent_ns", "end_ns", "input_tokens"))
+    first, last = (np.searchsorted(batches.end_ns, at_ns) for at_ns in (sent_ns, end_ns))
+    most_ns = MOST_OVER_PRICE * replica.prefills.price_ns * work(0 * tokens, tokens)
+    unseen_ns = covering(first, np.minimum(last + 1, len(unexplained_ns)), most_ns, len(unexplained_ns))
     # One late answer from an idle engine may have been held up on its way. It takes a second to blame the engine.
     first_tokens = np.bincount(batches.stays.first_step, minlength=len(unexplained_ns) + 1)
     has_witnesses = (batches.running > 0) | (first_tokens[:-1] + first_tokens[1:] > 1)
-    return np.where(has_witnesses & (unexplained_ns >= _least_pause_ns(replica)), unexplained_ns, 0.0)
+    return np.where(has_witnesses & (unexplained_ns - unseen_ns >= _least_pause_ns(replica)), unexplained_ns, 0.0)
 
 
 def find_pauses(replica: Replica, paused_ns: Floats, unanswered_from_ns: Numbers, unanswered_to_ns: Numbers) -> Pauses:

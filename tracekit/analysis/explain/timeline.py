@@ -6,6 +6,7 @@ A place on the timeline counts steps: step 4 lasts from place 4 to place 5.
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
 from tracekit.analysis.explain.pauses import paused_in_steps
 from tracekit.analysis.explain.peers import Slowness
@@ -55,12 +56,12 @@ def between(by_step: Numbers, start: Numbers, stop: Numbers) -> Floats:
     return np.maximum(up_to(stop) - up_to(start), 0)
 
 
-def timeline_of(replica: Replica, needed_tokens: Ints, slowness: Slowness | None) -> Timeline:
+def timeline_of(replica: Replica, needed_tokens: Ints, slowness: Slowness | None, unstreamed: pl.DataFrame) -> Timeline:
     """`needed_tokens` is what each request would have had to compute beside an ideal cache."""
     prefills, stays = replica.prefills, replica.batches.stays
     decode_ns = replica.decode_ns * slowness.drift if slowness else replica.decode_ns
     stretch_ns = np.clip(replica.duration_ns - decode_ns, 0, prefills.step_ns)
-    paused_ns = paused_in_steps(replica, replica.duration_ns - decode_ns - stretch_ns)
+    paused_ns = paused_in_steps(replica, replica.duration_ns - decode_ns - stretch_ns, unstreamed)
     slow_ns = (replica.duration_ns - paused_ns) * (1 - 1 / slowness.factor) if slowness else None
 
     missed = prefills.tokens - needed_tokens[stays.request]

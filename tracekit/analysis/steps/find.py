@@ -15,6 +15,7 @@ from tracekit.analysis.steps.prefills import Prefills, place_prefills
 from tracekit.analysis.steps.replicas import Routing, tell_replicas
 from tracekit.analysis.steps.ticks import NOT_TOGETHER, HiddenStepsError, Ticks, read_ticks
 from tracekit.run.read import Run
+from tracekit.wire.apis import BATCH_APIS
 
 STEPS = pl.Schema(
     {
@@ -124,7 +125,9 @@ class Steps:
 
 
 def sent_requests(run: Run) -> pl.DataFrame:
-    return run.requests.select(_REQUEST_COLUMNS).drop_nulls(["id", "sent_ns"]).sort("id").collect()
+    """Without embeddings and reranking, which run on other engines and make no steps."""
+    generating = run.requests.filter(~pl.col("api").is_in(BATCH_APIS).fill_null(False))
+    return generating.select(_REQUEST_COLUMNS).drop_nulls(["id", "sent_ns"]).sort("id").collect()
 
 
 def find_steps(run: Run, requests: pl.DataFrame | None = None) -> Steps:

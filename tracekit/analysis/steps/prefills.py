@@ -24,7 +24,7 @@ from tracekit.analysis.steps.pace import STRETCHED
 
 # At this depth a token's attention costs as much as the rest of it. It is 30,000 for Llama 3 8B, and 53,000 for 70B.
 _ATTENTION_PARITY_TOKENS = 30_000
-_MOST_OVER_PRICE = 2.0  # a prefill may take this many times its price; what is beyond was something else
+MOST_OVER_PRICE = 2.0  # a prefill may take this many times its price; what is beyond was something else
 _HANDOVER_SHARE = 0.15  # a span that is further than this from its price shared a step with its neighbour
 _LEAST_SPANS = 5
 
@@ -84,13 +84,13 @@ def place_prefills(
     takes_over[1:] = is_adjacent & ((surplus_ns > margin_ns + slack_ns / 2)[:-1] | (surplus_ns < -margin_ns)[1:])
     train = np.cumsum(~takes_over) - 1
 
-    ceiling_ns = _MOST_OVER_PRICE * totals(train, cost_ns, train[-1] + 1) + slack_ns
+    ceiling_ns = MOST_OVER_PRICE * totals(train, cost_ns, train[-1] + 1) + slack_ns
     weights = _weights(train[span], np.minimum(extra_ns[step], ceiling_ns[train[span]]), batches.decodes[step] > 0)
     finished = np.cumsum(np.add.reduceat(tokens, span_starts))
     done = _tokens_done(train, span, weights, finished)
     pieces = _pieces(step, done, tokens, prompt)
     priced_ns = price_ns * totals(pieces.step, work(pieces.past_tokens, pieces.tokens), steps)
-    step_ns = np.minimum(extra_ns, _MOST_OVER_PRICE * priced_ns + slack_ns) * (priced_ns > 0)
+    step_ns = np.minimum(extra_ns, MOST_OVER_PRICE * priced_ns + slack_ns) * (priced_ns > 0)
     return Prefills(pieces, tokens, price_ns, step_ns)
 
 
