@@ -12,7 +12,8 @@ from tracekit.analysis.steps.arrays import Flags, Floats, Ints, covering, opens_
 from tracekit.analysis.steps.bunches import Batches, Streams, find_batches
 from tracekit.analysis.steps.pace import Pace, fit_pace
 from tracekit.analysis.steps.prefills import Prefills, place_prefills
-from tracekit.analysis.steps.replicas import Routing, tell_replicas
+from tracekit.analysis.steps.replicas import tell_replicas
+from tracekit.analysis.steps.seating import Hints
 from tracekit.analysis.steps.ticks import NOT_TOGETHER, HiddenStepsError, Ticks, read_ticks
 from tracekit.run.read import Run
 from tracekit.wire.apis import BATCH_APIS
@@ -136,7 +137,7 @@ def find_steps(run: Run, requests: pl.DataFrame | None = None) -> Steps:
     streams = _streams(requests)
     try:
         ticks = read_ticks(run.chunks, requests)
-        names, source = _replica_names(requests, ticks)
+        names, source = _replica_names(run, requests, ticks)
         replicas = [_replica(name, own, streams) for name, own in _split(ticks, names)]
         _require_lockstep(replicas)
     except HiddenStepsError as error:
@@ -157,7 +158,7 @@ def with_replicas(run: Run, requests: pl.DataFrame) -> pl.DataFrame:
     """`requests` with `replica` filled in: from the header, else from the URL and the ticks. Null where none tells."""
     sent = sent_requests(run)
     try:
-        names = _replica_names(sent, read_ticks(run.chunks, sent))[0]
+        names = _replica_names(run, sent, read_ticks(run.chunks, sent))[0]
     except HiddenStepsError:
         names = _known_replica(sent)
     return requests.with_columns(replica=pl.col("id").replace_strict(sent["id"], names, default=None).cast(pl.String))
@@ -168,14 +169,19 @@ def _known_replica(requests: pl.DataFrame) -> pl.Series:
     return requests["url" if by_url else "replica"].alias("replica")
 
 
-def _replica_names(requests: pl.DataFrame, ticks: Ticks) -> tuple[pl.Series, ReplicaSource]:
+def _replica_names(run: Run, requests: pl.DataFrame, ticks: Ticks) -> tuple[pl.Series, ReplicaSource]:
     if requests["replica"].count():
         return requests["replica"], "header"
     urls = requests["url"].fill_null("")
+    ranks = run.info.target.engine.ranks or 1
     number = np.full(requests.height, -1)
-    divided, routing = [], _routing(requests)
+    divided, hints = [], _hints(requests)
     for url, own in _split(ticks, urls):
-        number[own.request[own.firsts]] = found = tell_replicas(own, routing)
+        rows = own.request[own.firsts]
+        stream_of_row = np.full(requests.height + 1, -1)  # the last answers for row -1
+        stream_of_row[rows] = np.arange(len(rows))
+        own_hints = Hints(hints.turn[rows], stream_of_row[hints.cached_from[rows]])
+        number[rows] = found = tell_replicas(own, own_hints, ranks)
         if found.any():
             divided.append(url)
     digits = pl.when(pl.col("number") >= 0).then(pl.col("number").cast(pl.String))
@@ -187,7 +193,9 @@ def _replica_names(requests: pl.DataFrame, ticks: Ticks) -> tuple[pl.Series, Rep
     return names, "ticks" if divided or urls.n_unique() == 1 else "url"
 
 
-def _routing(requests: pl.DataFrame) -> Routing:
+def _hints(requests: pl.DataFrame) -> Hints:
+    """By row."""
+
     def of_turn_before(column: str) -> pl.Expr:
         return pl.col(column).shift().over("session", order_by="sent_ns")
 
@@ -196,7 +204,7 @@ def _routing(requests: pl.DataFrame) -> Routing:
         turn=pl.col("sent_ns").rank("ordinal").over("url").cast(pl.Int64) - 1,
         cached_from=pl.when(has_its_prompt).then(of_turn_before("row").cast(pl.Int64)).otherwise(-1),
     )
-    return Routing(hints["turn"].to_numpy(), hints["cached_from"].to_numpy())
+    return Hints(hints["turn"].to_numpy(), hints["cached_from"].to_numpy())
 
 
 def _split(ticks: Ticks, names: pl.Series) -> Iterator[tuple[str, Ticks]]:

@@ -4,7 +4,7 @@ Streams of one engine stay the same number of tokens apart, tick close together,
 engines drift apart, and one stalls for a prefill while the other goes on.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -17,14 +17,16 @@ _STARTED_BEFORE = (1, 2, 3)  # also compared: so many streams back, in order of 
 _COMPARED_TICKS = 12
 _PAIRS_AT_ONCE = 20_000
 
-# Times below are shares of a step. Evidence is roughly a log of odds.
+# Times below are shares of a step, and evidence is a log of odds.
 _SLIPPED = 0.75  # two streams whose distance changed by more are no longer in the same step
 _CLOSEST = 0.01  # below this, a smaller distance says no more
-_STEADY = 0.02  # the distance to an engine that only happens to be in phase usually changes by more
-_UNSTEADY_WORTH = 0.4  # of the evidence from phase, since jitter unsteadies one engine's streams too
-_SLIP_EVIDENCE = -6.0
-MOST_PHASE_EVIDENCE = 2.5  # two idle engines of one kind can stay in phase for long
+NO_EVIDENCE = -3.0  # for a pair that stayed in step, and has no other sign in its favour
+_SLIP_EVIDENCE = -10.0
 _BACK_IN_PHASE = 1.0  # mean log odds, from which a slip was a preemption or held-back tokens
+_LONG_OVERLAP_TICKS = 100  # ticks in a row are far from independent, so more add nothing
+# A logistic regression on pairs whose engines were known: vLLM with data parallelism, and simulated replicas.
+_PRIOR = -4.1
+_WEIGHTS = {"nearness": 0.7, "in_phase": 0.7, "overlap": -0.8, "stalled_together": 1.0, "held_up": 1.8}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Links:
     evidence: Floats
 
     def __add__(self, more: "Links") -> "Links":
-        return Links(*(np.concatenate(both) for both in zip(astuple(self), astuple(more), strict=True)))
+        return Links(*(np.concatenate(both) for both in zip(vars(self).values(), vars(more).values(), strict=True)))
 
 
 def pair_keys(one: Ints, other: Ints, count: int) -> Ints:
@@ -101,22 +103,28 @@ class Comparer:
             self._counts, self._counts[nearest[:, :1]] + self._counts[own] - self._counts[own[:, :1]]
         )
         distance_ns = at_ns - ticks.at_ns[np.minimum(in_step, ticks.lasts[earlier, None])]
-        changes = np.abs(distance_ns - np.median(distance_ns, axis=1, keepdims=True)) / step_ns[:, None]
-        wander, is_steady = _second_largest(changes), np.median(changes, axis=1) < _STEADY
-        # How far the stream is from an even clock: by so much would another engine's stream have wandered.
+        usual_ns = np.median(distance_ns, axis=1)
+        changes = np.abs(distance_ns - usual_ns[:, None]) / step_ns[:, None]
+        # How far the stream is from an even clock: by so much would its distance from another engine have changed.
         progress = (own - own[:, :1]) / np.maximum(shared - 1, 1)[:, None]
         uneven = _second_largest(at_ns - at_ns[:, :1] - progress * (at_ns[:, -1:] - at_ns[:, :1])) / step_ns
-        stalled_together = 2 * np.log((uneven + _CLOSEST) / (2 * wander + _CLOSEST)).clip(0)
-
-        phase = phase_odds.mean(axis=1)
-        in_phase = (phase * np.sqrt(shared)).clip(0, MOST_PHASE_EVIDENCE)
         # The prefill with which it joined the batch has held up the other stream.
         before = np.maximum(nearest[:, 0] - 2, ticks.firsts[earlier])
         held_up = (ticks.at_ns[nearest[:, 0]] - ticks.at_ns[before]) / step_ns - (nearest[:, 0] - before)
-        joined = np.log1p(4 * held_up.clip(0)) * (phase > 0)
-        together = stalled_together + (in_phase + joined) * np.where(is_steady, 1, _UNSTEADY_WORTH)
-        slipped = np.where(phase > _BACK_IN_PHASE, in_phase, _SLIP_EVIDENCE)
-        return np.asarray(np.where(wander < _SLIPPED, together, slipped))
+
+        phase, overlap = phase_odds.mean(axis=1), np.minimum(shared, _LONG_OVERLAP_TICKS)
+        signs = {
+            "nearness": -np.log(np.abs(usual_ns) / step_ns + _CLOSEST / 2),
+            "in_phase": phase.clip(0) * np.sqrt(overlap),
+            "overlap": np.log(overlap),
+            "stalled_together": np.log((uneven + _CLOSEST) / (4 * np.median(changes, axis=1) + _CLOSEST)).clip(0),
+            "held_up": np.log1p(4 * held_up.clip(0, 2)),
+        }
+        # Much jitter hides every other sign, but not that the two stayed in step through a stall.
+        least = np.where(uneven > _SLIPPED, NO_EVIDENCE + 1, NO_EVIDENCE)
+        in_step_evidence = np.maximum(_PRIOR + sum(_WEIGHTS[name] * signs[name] for name in signs), least)
+        slipped_evidence = np.where(phase > _BACK_IN_PHASE, phase, _SLIP_EVIDENCE)
+        return np.asarray(np.where(_second_largest(changes) < _SLIPPED, in_step_evidence, slipped_evidence))
 
     def _after(self, stream: Ints, at_ns: Ints) -> Ints:
         """The stream's first tick after each time."""

@@ -4,77 +4,61 @@ Streams that keep ticking together form a group, which is one replica from one i
 live at the same time are different replicas.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from tracekit.analysis.steps.arrays import Flags, Floats, Ints, expand, ratio, totals
-from tracekit.analysis.steps.links import MOST_PHASE_EVIDENCE, Comparer, Links, pair_keys
+from tracekit.analysis.steps.arrays import Ints, expand, ratio, totals
+from tracekit.analysis.steps.links import NO_EVIDENCE, Comparer, Links, pair_keys
+from tracekit.analysis.steps.seating import SOLID_TICKS, Groups, Hints, Seating, seat
 from tracekit.analysis.steps.ticks import NOT_TOGETHER, HiddenStepsError, Ticks
 
 _SAMPLED_PAIRS = 5000
-_ONE_ENGINE_SHARE = 0.99  # of sampled pairs that must stay in step, for there to be no need to look further
-_EVIDENCE_LEVELS = (12.0, 9.0, 6.0, 4.0, 2.0)  # the surest links are made first, so that they can outvote the others
+_STRAY_PAIRS_SHARE = 0.01  # of the sampled pairs. If no more seem to be apart, there is one engine
+_SURE_EVIDENCE = 6.0  # streams of two engines hardly ever have more
+# The surest links are made first, so that they can outvote the others.
+_EVIDENCE_LEVELS = (12.0, 9.0, 7.0, 5.5, 4.0, 3.0, 2.0, 1.0, 0.0)
 _WIDER_PAIRS, _WIDEST_REACH = 50_000, 32
-_SOLID_TICKS = 16  # a group that is shorter proves no replica of its own
 _LEAST_SHARE_OF_TIME = 0.02  # that so many groups must live side by side to count as so many replicas
 _LEAST_SHARE_IN_GROUPS = 0.25  # of the streams that had company. Below it, no two streams are seen to share an engine
 _MOST_LONE_REPLICAS = 8  # but a node's worth of replicas that each serve one request at a time is believable
-_OTHER_PACE = 1.25  # groups whose steps differ by more than this are not taken for one replica, if there is a choice
+_LIKELY_PAIRS_SHARE = 0.75  # of the groups that would have to share a replica if there were one fewer
 
 
-@dataclass(frozen=True)
-class Routing:
-    """What hints at a request's replica where its ticks cannot. By row of the requests frame."""
-
-    turn: Ints  # its place in the order in which its address got requests
-    cached_from: Ints  # the request whose prompt it found in the cache, or -1
-
-
-@dataclass(frozen=True)
-class _Groups:
-    of_stream: Ints
-    first_stream: Ints
-    from_ns: Ints
-    to_ns: Ints
-    step_ns: Floats
-
-    @property
-    def is_solid(self) -> Flags:
-        return np.asarray((self.step_ns > 0) & (self.to_ns - self.from_ns >= _SOLID_TICKS * self.step_ns))
-
-
-def tell_replicas(ticks: Ticks, routing: Routing) -> Ints:
-    """The replica of each stream, numbered from 0."""
+def tell_replicas(ticks: Ticks, hints: Hints, ranks: int) -> Ints:
+    """The replica of each stream, numbered from 0. One server has `ranks` engines, by its own word."""
     streams = len(ticks.firsts)
     all_on_one = np.zeros(streams, np.int64)
     if len(ticks) == streams:
         return all_on_one
     comparer = Comparer(ticks)
     pairs = comparer.started_together()
-    sample = comparer.links(pairs[:: len(pairs) // _SAMPLED_PAIRS + 1]).evidence
-    if np.count_nonzero(sample >= 0) >= _ONE_ENGINE_SHARE * len(sample):
+    sample = comparer.links(pairs[:: len(pairs) // _SAMPLED_PAIRS + 1])
+    if np.count_nonzero(sample.evidence <= NO_EVIDENCE) <= _STRAY_PAIRS_SHARE * len(sample.evidence):
         return all_on_one
     pairs = np.concatenate([pairs, comparer.neighbours(np.arange(streams), 1)])
     links = comparer.links(pairs)
     # A group may begin where it does only because no pair happened to span that place, so look wider there.
-    openers = _describe(_grouped(links, streams), ticks, comparer).first_stream
+    openers = _grouped(links, ticks, comparer).first_stream
     reach = int(np.clip(_WIDER_PAIRS // len(openers), 2, _WIDEST_REACH))
     links += comparer.links(np.setdiff1d(comparer.neighbours(openers, reach), pairs))
-    groups = _describe(_grouped(links, streams), ticks, comparer)
+    groups = _grouped(links, ticks, comparer)
     count = _replica_count(groups)
     if count == 1:
         return all_on_one
-    is_sure = links.evidence > 2 * MOST_PHASE_EVIDENCE
+    is_sure = links.evidence > _SURE_EVIDENCE
     in_groups = len(np.union1d(links.one[is_sure], links.other[is_sure])) / len(np.union1d(links.one, links.other))
     if in_groups < _LEAST_SHARE_IN_GROUPS and count > _MOST_LONE_REPLICAS:
         raise HiddenStepsError(NOT_TOGETHER)
-    replica = _replicas_of(groups, count, ticks.request[ticks.firsts], routing)
-    return _with_strays(replica[groups.of_stream], links, ticks)
+    if ranks > 1:
+        seating = seat(groups, ranks * max((count + (ranks - 1) // 2) // ranks, 1), hints)
+    else:
+        seating = _fewest_seats(groups, count, hints)
+    replica = _with_strays(seating.replica[groups.of_stream], links, ticks)
+    return np.unique(replica, return_inverse=True)[1]
 
 
-def _grouped(links: Links, streams: int) -> Ints:
+def _grouped(links: Links, ticks: Ticks, comparer: Comparer) -> Groups:
     """Join each group to the one that it has most evidence for, summed over all their links, until none is left."""
+    streams = len(ticks.firsts)
     group: Ints = np.arange(streams)
     for level in _EVIDENCE_LEVELS:
         while (links.evidence >= level).any():
@@ -84,7 +68,9 @@ def _grouped(links: Links, streams: int) -> Ints:
             apart = one != other
             pairs, pair = np.unique(pair_keys(one[apart], other[apart], streams), return_inverse=True)
             links = Links(pairs // streams, pairs % streams, totals(pair, links.evidence[apart], len(pairs)))
-    return np.unique(group, return_inverse=True)[1]
+    leaders, group = np.unique(group, return_inverse=True)
+    ends = np.sort(np.searchsorted(leaders, [links.one, links.other]), axis=0).tolist()
+    return _describe(group, dict(zip(zip(*ends, strict=True), links.evidence.tolist(), strict=True)), ticks, comparer)
 
 
 def _join_best(links: Links, level: float, groups: int) -> Ints:
@@ -102,16 +88,17 @@ def _join_best(links: Links, level: float, groups: int) -> Ints:
     return leader
 
 
-def _describe(group: Ints, ticks: Ticks, comparer: Comparer) -> _Groups:
+def _describe(group: Ints, evidence: dict[tuple[int, int], float], ticks: Ticks, comparer: Comparer) -> Groups:
     order = np.lexsort((comparer.from_ns, group))
     starts = np.searchsorted(group[order], np.arange(group.max() + 1))
     gaps = ticks.lasts - ticks.firsts
     step_ns = ratio(totals(group, comparer.step_ns * gaps, len(starts)), totals(group, gaps, len(starts)))
     first = order[starts]
-    return _Groups(group, first, comparer.from_ns[first], np.maximum.reduceat(comparer.to_ns[order], starts), step_ns)
+    to_ns = np.maximum.reduceat(comparer.to_ns[order], starts)
+    return Groups(group, first, comparer.from_ns[first], to_ns, step_ns, evidence)
 
 
-def _replica_count(groups: _Groups) -> int:
+def _replica_count(groups: Groups) -> int:
     """The most groups that lived side by side for more than a moment."""
     solid = groups.is_solid
     if not solid.any():
@@ -120,41 +107,18 @@ def _replica_count(groups: _Groups) -> int:
     order = np.argsort(edges)
     living = np.cumsum(np.repeat([1, -1], solid.sum())[order])[:-1]
     time_with_at_least = np.cumsum(np.bincount(living, np.diff(edges[order]))[::-1])[::-1][1:]
-    least_ns = max(_LEAST_SHARE_OF_TIME * time_with_at_least[0], _SOLID_TICKS * np.median(groups.step_ns[solid]))
+    least_ns = max(_LEAST_SHARE_OF_TIME * time_with_at_least[0], SOLID_TICKS * np.median(groups.step_ns[solid]))
     return max(int(np.count_nonzero(time_with_at_least >= least_ns)), 1)
 
 
-def _replicas_of(groups: _Groups, count: int, request_of_stream: Ints, routing: Routing) -> Ints:
-    """Give each solid group an idle replica, or else -1.
-
-    Ticks cannot tell idle replicas apart. It is taken to be the one that had the request's prefix in its cache, else
-    one with the same pace, else the next in turn. That is right for round robin, and for vLLM's data parallelism.
-    """
-    group_of_request = np.full(len(routing.turn) + 1, -1)  # the extra entries, here and below, answer for -1
-    group_of_request[request_of_stream] = groups.of_stream
-    replica = np.full(len(groups.from_ns) + 1, -1)
-    busy_until, step_ns = [-np.inf] * count, [0.0] * count
-    solid = np.flatnonzero(groups.is_solid)
-    for group in solid[np.argsort(groups.from_ns[solid])].tolist():
-        request, own_ns = request_of_stream[groups.first_stream[group]], groups.step_ns.item(group)
-        from_ns, turn = groups.from_ns.item(group), routing.turn.item(request)
-        had_prefix = replica.item(group_of_request[routing.cached_from[request]])
-        # A group's last few ticks can overlap the next one's first without proving that they go together.
-        choices = [
-            (
-                busy_until[at] > from_ns,
-                at != had_prefix,
-                step_ns[at] > 0 and not 1 / _OTHER_PACE < own_ns / step_ns[at] < _OTHER_PACE,
-                (at - turn) % count,
-                at,
-            )
-            for at in range(count)
-            if busy_until[at] < from_ns + _SOLID_TICKS / 2 * own_ns
-        ]
-        if choices:
-            replica[group] = chosen = min(choices)[-1]
-            busy_until[chosen], step_ns[chosen] = groups.to_ns.item(group), own_ns
-    return replica[:-1]
+def _fewest_seats(groups: Groups, count: int, hints: Hints) -> Seating:
+    """One engine's streams can fall into two groups. So there are only as many replicas as the evidence demands."""
+    while count > 1:
+        forced = seat(groups, count - 1, hints).forced
+        if np.count_nonzero(np.array(forced) > NO_EVIDENCE) < _LIKELY_PAIRS_SHARE * len(forced):
+            break
+        count -= 1
+    return seat(groups, count, hints)
 
 
 def _with_strays(replica: Ints, links: Links, ticks: Ticks) -> Ints:
