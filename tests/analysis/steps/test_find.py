@@ -8,6 +8,7 @@ from testbed.plants import step_scores, traffic
 from testbed.ticking import logged, serve
 from tracekit.analysis.steps.find import find_steps
 from tracekit.common.units import MS
+from tracekit.run.schema import RecordingInfo
 
 
 def rows(*requests):
@@ -101,9 +102,14 @@ def test_a_stream_interval_hides_the_steps(tmp_path):
     assert "--stream-interval" in steps_of(tmp_path, load, chunks).hidden
 
 
+def test_a_recording_of_a_sample_hides_the_steps(tmp_path):
+    folder = serve(rows((0, 100, 60))).write(tmp_path / "run", recording=RecordingInfo(by="wire", sample=0.5))
+    assert "--sample" in find_steps(tracekit.load_run(folder)).hidden
+
+
 def test_a_run_of_release_1_has_steps(request):
     run = tracekit.load_run(request.config.rootpath / "tests/format_1/run")
-    assert {"replica", "end_ns", "duration_ns", "decodes"} < set(find_steps(run).frame().columns)
+    assert run.steps.collect()["decodes"].sum() == pytest.approx(run.chunks.collect()["gap_ns"].count(), rel=0.1)
 
 
 @pytest.mark.parametrize("scale", [2, 6])

@@ -129,6 +129,7 @@ def _unexplained(run: Run, steps: Steps, requests: int) -> Explained:
         "story": [],
         "requests": 0,
         "left_out_requests": requests,
+        "unrecorded_requests": run.info.recording.lost if run.info.recording else 0,
         "slow_requests": 0,
         "lost_ms": None,
         "ordinary_ms": None,

@@ -72,6 +72,7 @@ class ExplainFigures(WhySlow):
     story: list[Event]
     requests: int
     left_out_requests: int
+    unrecorded_requests: int
     slow_requests: int
     lost_ms: float | None
     ordinary_ms: float | None

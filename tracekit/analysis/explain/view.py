@@ -23,6 +23,9 @@ def explain_view(figures: ExplainFigures) -> View:
     elif figures["finding"] != "cannot_see_steps":
         if left_out := figures["left_out_requests"]:
             parts.append(Line("note", f"Left out: {counted(left_out, 'request')} that streamed nothing.", "warn"))
+        if lost := figures["unrecorded_requests"]:
+            words = f"The recording lost {counted(lost, 'request')}. Their prefills may show as pause or unknown."
+            parts.append(Line("note", words, "warn"))
         parts += [_slowest(figures)] if figures["slowest"] else []
         parts.append(_replicas(figures))
     return View(_title(figures), parts)

@@ -47,6 +47,7 @@ ReplicaSource = Literal["header", "url", "ticks"]
 
 _LEAST_IN_STEP_SHARE = 0.8  # of ticks. With fewer, the bunches are made by chance and not by an engine
 _CACHED_TURN_SHARE = 0.9  # of the prompt before it. Less may be a system prompt that every replica has
+_MOST_LOST_SHARE = 0.1  # of a recording's requests
 _REQUEST_COLUMNS = (
     *("id", "session", "model", "url", "replica", "measured", "status", "error_kind"),
     *("planned_ns", "due_ns", "sent_ns", "first_token_ns", "last_token_ns", "end_ns", "longest_stall_ns"),
@@ -136,6 +137,7 @@ def find_steps(run: Run, requests: pl.DataFrame | None = None) -> Steps:
     requests = sent_requests(run) if requests is None else requests
     streams = _streams(requests)
     try:
+        _require_all_traffic(run)
         ticks = read_ticks(run.chunks, requests)
         names, source = _replica_names(run, requests, ticks)
         replicas = [_replica(name, own, streams) for name, own in _split(ticks, names)]
@@ -162,6 +164,15 @@ def with_replicas(run: Run, requests: pl.DataFrame) -> pl.DataFrame:
     except HiddenStepsError:
         names = _known_replica(sent)
     return requests.with_columns(replica=pl.col("id").replace_strict(sent["id"], names, default=None).cast(pl.String))
+
+
+def _require_all_traffic(run: Run) -> None:
+    """Without the other requests, every batch would seem small and their prefills would seem pauses."""
+    recording = run.info.recording
+    if recording and recording.sample < 1:
+        raise HiddenStepsError("it was recorded with --sample, so it lacks most of each batch")
+    if recording and recording.lost > _MOST_LOST_SHARE * run.requests.select(pl.len()).collect().item():
+        raise HiddenStepsError(f"the recording lost {recording.lost:,} requests, so it lacks a part of each batch")
 
 
 def _known_replica(requests: pl.DataFrame) -> pl.Series:

@@ -62,8 +62,8 @@ def place_prefills(
     span_of_stay = np.cumsum(opens_group(stays.first_step)) - 1
     last_steps, ready_ns = stays.first_step[span_starts], stays.ready_ns[span_starts]
     # A request that came during a step was too late for it.
-    middle_ns = batches.end_ns - duration_ns // 2
-    step, span = _span_steps(last_steps, ready_ns, middle_ns, duration_ns > STRETCHED * decode_ns)
+    closed_ns = batches.end_ns - duration_ns + np.minimum(duration_ns // 2, round(slack_ns))
+    step, span = _span_steps(last_steps, ready_ns, closed_ns, duration_ns > STRETCHED * decode_ns)
     span_ns = totals(span, extra_ns[step], len(last_steps))
 
     prompt = streams.input_tokens[stays.request] + stays.tokens_before
@@ -79,7 +79,7 @@ def place_prefills(
 
     takes_over = np.zeros(len(last_steps), np.bool_)
     first_steps = step[opens_group(span)]
-    is_adjacent = (first_steps[1:] == last_steps[:-1] + 1) & (ready_ns[1:] < middle_ns[last_steps[:-1]])
+    is_adjacent = (first_steps[1:] == last_steps[:-1] + 1) & (ready_ns[1:] < closed_ns[last_steps[:-1]])
     surplus_ns, margin_ns = span_ns - cost_ns, _HANDOVER_SHARE * cost_ns
     takes_over[1:] = is_adjacent & ((surplus_ns > margin_ns + slack_ns / 2)[:-1] | (surplus_ns < -margin_ns)[1:])
     train = np.cumsum(~takes_over) - 1
@@ -90,15 +90,17 @@ def place_prefills(
     done = _tokens_done(train, span, weights, finished)
     pieces = _pieces(step, done, tokens, prompt)
     priced_ns = price_ns * totals(pieces.step, work(pieces.past_tokens, pieces.tokens), steps)
-    step_ns = np.minimum(extra_ns, MOST_OVER_PRICE * priced_ns + slack_ns) * (priced_ns > 0)
+    most_ns = MOST_OVER_PRICE * priced_ns + slack_ns
+    # A step that is far beyond even that held a pause, and then the price is the best guess of its prefill.
+    step_ns = np.where(extra_ns > 2 * most_ns, priced_ns, np.minimum(extra_ns, most_ns)) * (priced_ns > 0)
     return Prefills(pieces, tokens, price_ns, step_ns)
 
 
-def _span_steps(last_steps: Ints, ready_ns: Ints, middle_ns: Ints, is_stretched: Flags) -> tuple[Ints, Ints]:
+def _span_steps(last_steps: Ints, ready_ns: Ints, closed_ns: Ints, is_stretched: Flags) -> tuple[Ints, Ints]:
     """The steps that belong to a span, in order, and the span of each."""
     step = np.arange(last_steps[-1] + 1)
     span = np.searchsorted(last_steps, step)
-    could_prefill = is_stretched[step] & (ready_ns[span] < middle_ns[step])
+    could_prefill = is_stretched[step] & (ready_ns[span] < closed_ns[step])
     could_prefill[last_steps] = True
     breaks = np.cumsum(~could_prefill)
     belongs = could_prefill & (breaks == breaks[last_steps][span])
