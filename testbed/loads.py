@@ -78,6 +78,7 @@ TUNED = {
     "30 sharp bursts": _engines([Replica(16)], lambda rng: fleet.bursts(rng, 30, 8, 0.1)),
     "sessions": _sessions([Replica()], 4, 3),
     "long sessions": _sessions([Replica(16)], 8, 5),
+    "8 replicas, one slower": _engines([*[Replica(12)] * 7, Replica(12).slower(2)], sizes=(600, 60, 0.7)),
 }
 
 
@@ -90,7 +91,9 @@ _L4, _H100 = Replica(24, 0.03, 0.0012, 6000), Replica(96, 0.007, 0.00012, 45_000
 # These were written once the thresholds were fixed, and only measure them.
 UNSEEN = {
     "3 replicas, least loaded": _engines([_L4] * 3, sizes=(2500, 80, 0.9), router="least-loaded"),
-    "8 replicas, one slower": _engines([*[Replica(12)] * 7, Replica(12).slower(2)], sizes=(600, 60, 0.7)),
+    "6 replicas, one slower": _engines(
+        [Replica(10, 0.025).slower(1.8), *[Replica(10, 0.025)] * 5], sizes=(1500, 70, 0.7)
+    ),
     "two models, one rare": _two_models(_H100, Replica(8, 0.04, 0.002, 4000, "large"), 0.1, (1500, 150, 0.8)),
     "two models, even": _two_models(Replica(48), Replica(48, model="large").slower(1.7), 0.5, (400, 200, 1.0)),
     "16 bursts": _engines([_H100], lambda rng: fleet.bursts(rng, 16, 5, 0.15), (3000, 120, 0.9)),

@@ -1,9 +1,13 @@
+from dataclasses import asdict
+
+import msgspec
 import numpy as np
 import polars as pl
 import pytest
 
 from testbed import harms, loads
 from testbed.queues import batching, closed_loop, poisson, requests, slots
+from tracekit.analysis.verdict.figures import LoadFigures
 from tracekit.analysis.verdict.load import judge_load
 
 # Each can finish 10 requests a second.
@@ -271,6 +275,12 @@ def test_over_one_in_a_hundred_is_failing_and_so_is_a_small_part_that_is_down():
     down = judge_load(harms.fail(rows, place % 125 == 0))
     assert (down.verdict, down.where) == ("failing", "model rare")
     assert judge_load(harms.fail(rows, place >= 0, "http_429")).verdict == "failing"
+
+
+@pytest.mark.parametrize("scheduled", [True, False])
+def test_the_json_has_its_declared_type(scheduled):
+    figures = asdict(judge_load(slots(np.arange(500) / 12, 0.1), scheduled=scheduled))
+    assert msgspec.convert(figures, LoadFigures) == figures
 
 
 def test_a_stall_is_never_kept_up_with():

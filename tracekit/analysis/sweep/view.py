@@ -24,7 +24,8 @@ def load_in_words(by: str, level: float) -> str:
         return counted(int(level), "replica")
     if by == "concurrency":
         return f"a concurrency of {level:g}"
-    return f"{level:g} times the trace's {'traffic' if by == 'scale' else 'speed'}"
+    what = "traffic" if by == "scale" else "speed"
+    return f"the trace's own {what}" if level == 1 else f"{level:g} times the trace's {what}"
 
 
 def outcome_in_words(outcome: str, missed: Sequence[str]) -> str:
@@ -120,8 +121,8 @@ def _notes(figures: SweepFigures, best: StepFigures) -> Iterator[str]:
 
 
 def plan_view(plan: SweepPlan) -> View:
-    first, highest = (load_in_words(plan["by"], plan[name]) for name in ("first_level", "highest_level"))
-    lines = [Line("Steps", f"Up to {plan['most_steps']}. The first has {first}, and none has more than {highest}.")]
+    reach = f"--{plan['by']} begins at {plan['first_level']:g}, and goes no higher than {plan['highest_level']:,g}"
+    lines = [Line("Steps", f"Up to {plan['most_steps']}. {reach}.")]
     if plan["most_s"] == 0:
         lines.append(Line("Time", "No step has a schedule to wait for, so they take as long as their work."))
     elif plan["most_s"] is None or plan["first_step_s"] is None:

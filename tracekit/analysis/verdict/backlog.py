@@ -18,11 +18,11 @@ _LEAST_SHARE_OF_RUN = 0.02
 _LASTING_SHARE_OF_RUN = 0.2
 # A delay this long counts in a run of any length, so that a long run cannot hide a bad end.
 _ALWAYS_LONG_S = 120
-# A batch that grew to suit the load, and stayed, is slower but keeps up. A queue that runs away gains half again in
+# A batch that grew to suit the load, and stayed, is slower but keeps up. A queue that runs away nearly doubles in
 # the later half of its climb, so this much leaves room for noise.
 _STILL_CLIMBING = 1.2
 # The climb is taken to begin where the delay was last under this share of its final size.
-_FOOT = 1 / 3
+_FOOT = 0.1
 # A load 10% over capacity delays the median request by this share of the run.
 _MOSTLY_SHARE_OF_RUN = 0.05
 

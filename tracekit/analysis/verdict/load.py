@@ -7,7 +7,6 @@ if neither could be so even were the requests that nobody timed as slow as their
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import polars as pl
 
@@ -18,10 +17,8 @@ from tracekit.analysis.verdict import words
 from tracekit.analysis.verdict.backlog import Arrivals, final_delay
 from tracekit.analysis.verdict.episodes import Episode, find_episodes, may_hide_overload, rates_between, share_held
 from tracekit.analysis.verdict.failures import Failures, find_failures
+from tracekit.analysis.verdict.figures import LoadWord, Trend
 from tracekit.analysis.verdict.overdue import timeline
-
-LoadWord = Literal["steady", "overloaded", "failing", "too_short", "saturated"]
-Trend = Literal["bounded", "growing", "unknown"]
 
 # A load 20% over capacity needs this many requests to build the least backlog that counts.
 LEAST_REQUESTS = 50
@@ -63,7 +60,8 @@ def judge_load(requests: pl.DataFrame, *, scheduled: bool = True) -> LoadVerdict
     """
     measured, rows = requests.filter("measured"), timeline(requests)
     failures = find_failures(measured, rows)
-    has_one_arrival_time = requests.height >= LEAST_REQUESTS and requests["planned_ns"].n_unique() == 1
+    planned = requests["planned_ns"].drop_nulls()
+    has_one_arrival_time = len(planned) >= LEAST_REQUESTS and planned.n_unique() == 1
     if not rows.select((metrics.is_ok() & pl.col("measured") & ~pl.col("unknown")).any()).item():
         what = "no request got a whole reply" if measured.height else "no request was measured"
         load = LoadVerdict("too_short", f"Nothing to judge: {what}.", "unknown")

@@ -1,14 +1,14 @@
 """The table of a run's backlogs."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from tracekit.analysis.render.view import Cell, Table, moment, stretch
+from tracekit.analysis.verdict.figures import EpisodeFigures
 
 _MOST_EPISODES = 5
 
 
-def episode_tables(episodes: Sequence[Mapping[str, Any]]) -> Iterator[Table]:
+def episode_tables(episodes: Sequence[EpisodeFigures]) -> Iterator[Table]:
     """From `load.episodes` of a report. The rates are those of the stretch in the first column."""
     worst = sorted(episodes, key=lambda episode: -episode["longest_delay_s"])[:_MOST_EPISODES]
     rows: list[list[Cell]] = [
