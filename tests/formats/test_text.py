@@ -47,7 +47,7 @@ def test_har_turns_are_linked_whatever_the_encoding_and_no_key_is_kept(imported)
     entries = [
         entry(2, [ASK, ANSWER, AGAIN], {"text": stream}),
         entry(0, [ASK], {"encoding": "base64", "text": pieces}),
-        entry(3, [AGAIN], {"text": "{}"}, path="/v1/embeddings"),
+        entry(3, [AGAIN], {"text": "{}"}, path="/v1/moderations"),
         entry(4, [AGAIN], {"text": "slow down"}, status=429),
         entry(5, [ASK], {}),
     ]
@@ -60,7 +60,7 @@ def test_har_turns_are_linked_whatever_the_encoding_and_no_key_is_kept(imported)
     ]
     assert added(trace, 1) == [(ANSWER, 0), (AGAIN, None)]
     assert "SECRET" not in trace.write_json()
-    assert summary.counts["calls that do not generate text, left out"] == 1
+    assert summary.counts["calls to other APIs, left out"] == 1
     assert summary.path.stat().st_mode & 0o077 == 0
 
 
@@ -142,7 +142,7 @@ def test_litellm_links_by_content_and_drops_the_gateways_secrets(imported):
             "proxy_server_request": json.dumps(body if messages else {}),
         }
 
-    rows = [spend(0, [ASK]), spend(1, [ASK, ANSWER, AGAIN], first_token="01"), spend(2, [], "aembedding"), spend(3, [])]
+    rows = [spend(0, [ASK]), spend(1, [ASK, ANSWER, AGAIN], first_token="01"), spend(2, [], "amoderation"), spend(3, [])]
     trace, summary = imported(rows)
     assert summary.formats == ["litellm"]
     assert trace.select("parents", "think_ns", "ttft_ns", "input_tokens", "model").rows() == [
@@ -198,7 +198,7 @@ def test_user_turns_alone_get_replies_for_live_history_to_replace(imported):
 def test_batch_lines_keep_their_bodies_and_have_no_output_length(imported):
     lines = [
         {"custom_id": "a", "url": "/v1/completions", "body": {"model": "m", "prompt": "Hi \ud800", "max_tokens": 9}},
-        {"custom_id": "b", "url": "/v1/embeddings", "body": {"model": "m", "input": "Hi"}},
+        {"custom_id": "b", "url": "/v1/moderations", "body": {"model": "m", "input": "Hi"}},
     ]
     trace, summary = imported(lines)
     assert trace.select("api", "options", "output_tokens").rows() == [

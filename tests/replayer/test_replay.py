@@ -16,7 +16,7 @@ from tracekit.common.units import MS
 from tracekit.replayer.setup.corpus import read_corpus
 from tracekit.trace.history import cut
 from tracekit.trace.validate import DTYPES
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import GENERATING_APIS
 
 CHAIN = {"parents": [[], [0], [1]], "think_ns": 0, "input_tokens": [60, 100, 150], "output_tokens": [5, 6, 7]}
 HI = {"role": "user", "content": "hi"}
@@ -210,7 +210,7 @@ def test_warm_up_shares_nothing_and_a_joined_sessions_history_is_cached_first(re
     assert run.requests["ideal_cached_tokens"][0] == 106
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", GENERATING_APIS)
 def test_every_api_keeps_lengths_and_hits_the_cache_with_live_history(replay, sim_url, api):
     run = replay(CHAIN | {"input_tokens": [200, 400, 600], "output_tokens": 64}, sim_url, api=api)
     assert run.requests.select("status", "input_tokens", "output_tokens").rows() == [

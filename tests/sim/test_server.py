@@ -16,7 +16,7 @@ from tracekit.common.errors import InputError
 from tracekit.common.jsonio import dumps
 from tracekit.jobs.serve import simulated_server
 from tracekit.sim.faults import KINDS, draw_faults, parse_faults
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, GENERATING_APIS
 from tracekit.wire.body import BodyReader
 from tracekit.wire.profiles import Profile
 
@@ -80,7 +80,7 @@ def eventually(holds):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", GENERATING_APIS)
 def test_usage_is_honest_and_the_next_turn_hits_the_reply(url, api, stream):
     templated = api not in ("completions", "generate")
     salt, prompt = f"{api}{stream}", " word" * 40
@@ -136,7 +136,7 @@ def test_an_image_of_many_megabytes_is_a_few_tokens(url):
     assert post(url, "chat", {"messages": [{"role": "user", "content": [image]}]})[0].reply.input_tokens == 7
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", GENERATING_APIS)
 def test_a_bad_body_gets_400(url, api):
     field = APIS[api].messages_field
     no_tokens = body_of(api, ["hi"], 7).replace(b":7", b":0")

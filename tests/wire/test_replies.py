@@ -382,3 +382,24 @@ def test_the_quick_path_gives_what_the_ordinary_one_does_or_takes_nothing(api, c
         del reply._usage
     assert vars(quick.reply) == vars(ordinary.reply)
     assert taken or b"error" in name or len({json.dumps(frame) for frame in frames}) > 1
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "tokens"),
+    [
+        ("embeddings", {"data": [{"index": 0, "embedding": [0.125]}], "usage": {"prompt_tokens": 7}}, 7),
+        ("rerank", {"results": [{"index": 0, "document": {"text": "0.125"}}], "usage": {"total_tokens": 7}}, 7),
+        ("rerank", [{"index": n, "document": "0.125", "meta_info": {"prompt_tokens": 3 + n}} for n in (0, 1)], 7),
+        ("rerank", {"results": [{"index": 0}], "meta": {"tokens": {"input_tokens": 7}}}, 7),
+        ("rerank", [{"index": 0, "score": 1}], None),
+    ],
+)
+def test_a_batch_s_reply_gives_its_count_and_is_logged_without_vectors_or_documents(api, body, tokens):
+    reader, chunks = read(api, json.dumps(body).encode())
+    assert (reader.fault(), reader.reply.input_tokens) == (None, tokens)
+    assert b'"index":0' in chunks[0][3] and b"0.125" not in chunks[0][3]
+
+
+def test_a_batch_s_reply_without_results_is_no_success():
+    assert read("embeddings", b'{"detail": "busy"}')[0].fault()[0] == "bad_reply"
+    assert read("rerank", b'{"error": {"message": "x"}}')[0].fault() == ("error_frame", "x")

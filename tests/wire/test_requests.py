@@ -23,6 +23,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("generate", {"text": "hi", "sampling_params": {"temperature": 0}}),
         ("messages", {"system": [{"type": "text", "text": "s"}], "messages": [HI], "max_tokens": 5}),
         ("responses", {"instructions": "s", "input": "hi"}),
+        *(("embeddings", {"input": given}) for given in ("a", ["a"], ["a", "b"], [1, 2], [[1], [2]])),
+        ("rerank", {"query": "q", "documents": ["a", {"text": "b"}], "top_n": 1}),
+        ("rerank", {"query": "q", "texts": ["a"]}),
         ("responses", {"input": [HI, {"type": "function_call_output", "call_id": "c", "output": "1"}]}),
     ],
 )

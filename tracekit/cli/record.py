@@ -30,7 +30,9 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The trace.")] = Path("trace.parquet"),
     duration: Annotated[str | None, typer.Option(metavar="TIME", help="The trace's length, such as 10m.")] = None,
     force: Force = False,
-    upstream: Annotated[str | None, _live("URL", "The server to forward to.")] = None,
+    upstream: Annotated[
+        list[str] | None, _live("URL", "The server to forward to. Also embeddings=URL, rerank=URL.")
+    ] = None,
     sniff: Annotated[
         str | None, _live("PORT|-", "Listen to this port's packets, with no proxy; - reads them from a pipe.")
     ] = None,

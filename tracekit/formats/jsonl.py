@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import msgspec
 import orjson
 import polars as pl
 import pyarrow as pa
 
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import Json, dumps, loads
+from tracekit.content.batches import generated_texts
 from tracekit.content.filler import Filler
 from tracekit.content.render import Block, BlockRenderer, Link, Salts, Template, TraceMessage, recorded_messages
 from tracekit.formats.ingest.log import ANY_LOG
@@ -99,11 +101,14 @@ def _bodies(trace: Trace) -> Iterator[tuple[Row, bytes]]:
     for row, links in whole_prompts(trace, extend):
         api, generated = APIS[row["api"]], row["options"] is None
         options: Json = {} if generated else loads(row["options"])
-        options.pop("previous_response_id", None)  # the history that it stood for is in the body
+        api.continue_from(options, None)  # the history that it stood for is in the body
         if generated and row["model"]:
             options["model"] = row["model"]
-        if generated and row["output_tokens"]:
+        if generated and row["output_tokens"] and api.generates:
             api.options_with_length(options)[api.length_fields[0]] = row["output_tokens"]
         messages = (renderer(api.name).messages if generated else recorded_messages)(links[-1] if links else None)
+        if generated and not api.generates:
+            texts = msgspec.convert(row["added"], list[TraceMessage])
+            messages = generated_texts(api, texts, filler, None, Template(), None)
         body = api.join(messages, row["tools"] and row["tools"].encode(), options)
         yield row, body.replace(b"\n", b" ").replace(b"\r", b" ")  # in JSON, these can only be layout

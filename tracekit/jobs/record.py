@@ -25,7 +25,7 @@ def record(
     input_tokens: str | int | None = None,
     output_tokens: str | int | None = None,
     duration: Time | None = None,
-    upstream: str | None = None,
+    upstream: str | Sequence[str] | None = None,
     sniff: int | str | None = None,
     command: Sequence[str] = (),
     port: int | None = None,
@@ -50,6 +50,7 @@ def record(
     live: dict[str, Any] = {"command": command or None, "port": port, "host": host, "max_requests": max_requests}
     live |= {"sample": sample, "session_header": session_header}
     live |= {"add_usage": add_usage or None, "no_text": no_text or None, "run": run, "replica_header": replica_header}
+    upstream = upstream if isinstance(upstream, str) else upstream or None
     is_synthetic = upstream is None and sniff is None
     own, other = (synthetic, live) if is_synthetic else (live, synthetic)
     for_proxy = {"--upstream": upstream, "--port": port, "--host": host, "--add-usage": add_usage or None}

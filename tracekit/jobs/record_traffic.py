@@ -28,7 +28,8 @@ from tracekit.recorder.unrecorded import unrecorded_summary
 from tracekit.recorder.watch import watch
 from tracekit.recorder.writer import Settings
 from tracekit.trace.write import write_trace
-from tracekit.wire.urls import Url, parse_url, proxy_for
+from tracekit.wire.apis import BATCH_APIS
+from tracekit.wire.urls import Url, by_name, parse_url, proxy_for
 
 DEFAULT_PORT = 8700
 
@@ -73,7 +74,7 @@ class RecordingPlan:
 
 def record_traffic(
     path: Path,
-    upstream: str,
+    upstream: str | Sequence[str],
     *,
     port: int | None = None,
     host: str = "127.0.0.1",
@@ -81,22 +82,23 @@ def record_traffic(
     **options: Any,
 ) -> None:
     """Record through the proxy. The other options are a plan's."""
-    url = parse_url(upstream, "--upstream")
-    proxy_for(url)  # which refuses an HTTPS_PROXY that cannot be used
+    by_api = _upstreams(upstream)
+    url, under_base = by_api.get("") or next(iter(by_api.values()))
     plan = RecordingPlan(path, by="proxy", **options)
     plan.origin |= {"upstream": url.origin} if plan.settings.text else {}
     command, settings = plan.command, plan.settings
 
     port = (0 if command else DEFAULT_PORT) if port is None else port
     with listen(host, port) as listener, Interrupts() as interrupts:
-        if url.port == listener.getsockname()[1] and url.host in (host, "localhost", "127.0.0.1", "::1", "0.0.0.0"):
+        own_hosts, own_port = (host, "localhost", "127.0.0.1", "::1", "0.0.0.0"), listener.getsockname()[1]
+        if any(each.port == own_port and each.host in own_hosts for each, _ in by_api.values()):
             raise InputError("--upstream is the recorder's own address. Choose another --port.")
         redirection = choose_redirection(url, os.environ) if command else Redirection(list(PROVIDERS))
         open_journal(plan)
         allow_open_files()
         address = url_of(listener)
         make_proxy = partial(
-            Proxy, url, under_base=url.base in upstream, add_usage=add_usage, unverified=redirection.unverified
+            Proxy, url, under_base=under_base, by_api=by_api, add_usage=add_usage, unverified=redirection.unverified
         )
         recording = Recording(settings, make_proxy)
         try:
@@ -113,6 +115,19 @@ def record_traffic(
         raise TracekitError(f"{command[0]} ended with status {status}.")
     if not sealed:
         raise TracekitError("Nothing was recorded. The app must use the recorder's address as its base URL.")
+
+
+def _upstreams(given: str | Sequence[str]) -> dict[str, tuple[Url, bool]]:
+    """By API, or "" for all others: the upstream, and whether it was given with its /v1."""
+    upstreams = {}
+    for name, texts in by_name([given] if isinstance(given, str) else given, "--upstream").items():
+        if len(texts) > 1 or name not in ("", *BATCH_APIS):
+            own = " and ".join(f"{api}=URL" for api in BATCH_APIS)
+            raise InputError(f"--upstream takes one plain URL, and beside it {own}, each once.")
+        url = parse_url(texts[0], "--upstream")
+        proxy_for(url)  # which refuses an HTTPS_PROXY that cannot be used
+        upstreams[name] = url, url.base in texts[0]
+    return upstreams
 
 
 def _announce(redirection: Redirection, address: str, upstream: Url) -> None:

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 import orjson
 import polars as pl
+from msgspec.structs import replace
 
 from tracekit.analysis.slo import parse_slos
 from tracekit.common.errors import InputError
@@ -221,7 +222,8 @@ class _Job:
             options.live_history,
             options.loop,
             setup.priming.tokens,
-            len(setup.endpoints),
+            setup.settings.main_servers or len(setup.endpoints),
+            frozenset(kind.key for kind in setup.unsent),
         )
         feed = Feed(self.survey.trace, load, selection, len(workers))
         plan = Plan(
@@ -242,7 +244,10 @@ class _Job:
         info = RunInfo(
             options=stored,
             target=setup.info,
-            trace=self.trace_info,
+            trace=replace(
+                self.trace_info, requests=self.trace_info.requests - sum(kind.requests for kind in setup.unsent)
+            ),
+            left_out=list(setup.unsent.values()),
             labels=parse_labels(options.label),
             salt=setup.settings.salt,
             workers=[worker.info for worker in workers],

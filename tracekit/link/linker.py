@@ -34,6 +34,7 @@ from tracekit.link.journal import Journal, JournalWriter, temporary_journal
 from tracekit.link.match import History, Match, TurnFinder, keys_for_next_turn, reply_key
 from tracekit.link.prompt import PromptReader, Texts, WholePrompt
 from tracekit.link.quotes import NewWords, QuoteFinder, answer_in, quotes_in
+from tracekit.link.retrieval import Retrievals, batch_tokens
 from tracekit.link.split import SplitCall, split_call
 from tracekit.link.spool import CallSpool
 from tracekit.wire.apis import APIS
@@ -92,6 +93,7 @@ class Linker:
         self._index = RequestIndex(scratch)
         self._reader = PromptReader(self._index, scratch, count_tokens, self.credentials, keep_text=keep_text)
         self._quotes = QuoteFinder(self._index)
+        self._retrievals = Retrievals()
 
     def forget(self, number: int) -> None:
         """No later row will build on this one."""
@@ -104,6 +106,8 @@ class Linker:
 
     def add_split(self, call: SplitCall, texts: Texts, number: int) -> dict[str, Any]:
         self._settle_names(call)
+        if not APIS[call.api].generates:
+            return self._add_batch(call, texts, number)
         reply_items = loads(call.reply) if call.reply else []
         item_parts = [shown(APIS[call.api].read(item, "assistant")) for item in reply_items]
         reply_parts = [part for parts in item_parts for part in parts]
@@ -125,6 +129,7 @@ class Linker:
         counts = _counts(call, estimate + (base.correction if base and is_mostly_base else 0), request)
         request.correction = counts["input_tokens"] - estimate
         if request.status in _ANSWERED:
+            self._retrievals.remember_reply(request, reply_parts)
             request.quotes = quotes_in(reply_parts, new_words)
             request.answer = answer_in(reply_parts) if request.lead else None
         replied_by = _replied_by(prompt, history, match, previous_prompt)
@@ -139,6 +144,30 @@ class Linker:
             row |= {"added": _added(prompt, history, replied_by, keep), "tools": tools, "options": call.options}
             row |= {"reply": call.reply, "headers": call.headers}
         return row
+
+    def _add_batch(self, call: SplitCall, texts: Texts, number: int) -> dict[str, Any]:
+        """An embeddings or rerank call continues nothing, so its row holds all its texts."""
+        request, index = _request(call, number, NO_REPLY), self._index
+        prompt = self._reader.read(call, texts, request)
+        failed_key = key("failed", *prompt.hashes)
+        attempt = next(iter(index.before(request, failed_key)), None) if call.retry else None
+        queries = prompt.messages[:1] if prompt.api.has_query else prompt.messages
+        named = placing.last_by_name(index, request, call)
+        if attempt:
+            named = placing.place_retry(index, request, attempt)
+            self._retrievals.forget(attempt)
+        parents = self._retrievals.place(request, map(prompt.text_of, queries), len(queries), named)
+        request.parents = {parent.id: parent.end_ns for parent in parents}
+        request.session = placing.session_of(index, request, call, parents)
+        index.add(request, PastPrompt(), [] if request.status in ("ok", None) else [failed_key])
+        if request.status in _ANSWERED:
+            placing.file_by_names(index, request, call)
+        row = _row(request, call) | _counts(call, batch_tokens(prompt), request)
+        row |= {"output_tokens": 0, "retries": attempt.id if attempt else None, "adopts": []}
+        if call.options is None:
+            return row
+        added = [{"role": "user", "json": prompt.content(each), "reply_to": None} for each in prompt.messages]
+        return row | {"added": added, "options": call.options}
 
     def _settle_names(self, call: SplitCall) -> None:
         """Some agents give each sub-agent a session of its own, and name only its parent's, which may be one too."""
@@ -209,6 +238,8 @@ class Linker:
             parents = placing.place_first_turn(
                 index, request, call, self._quotes.sources(request, new_words, user_turns)
             )
+        retrieved, followed = self._retrievals.used_by(request, match.previous if match else None, new_words)
+        parents, adoptions = list({parent.id: parent for parent in parents + retrieved}.values()), adoptions + followed
         request.parents = {parent.id: parent.end_ns for parent in parents if parent.id < request.id}
         request.session = placing.session_of(index, request, call, parents)
         return parents, adoptions

@@ -53,7 +53,7 @@ def place_first_turn(
     index: RequestIndex, request: LinkedRequest, call: SplitCall, quoted: list[LinkedRequest]
 ) -> list[LinkedRequest]:
     """For a prompt that continues none. Returns its parents."""
-    parents = quoted or _last_by_name(index, request, call)
+    parents = quoted or last_by_name(index, request, call)
     source = parents[0] if parents else None
     is_same_agent = bool(source and request.named_session and request.agent == source.agent)
     if source and is_same_agent and (source.lead or not source.reply.tool_calls):
@@ -154,7 +154,7 @@ def _adoptions(index: RequestIndex, lead: LinkedRequest, quoted: list[LinkedRequ
     ]
 
 
-def _last_by_name(index: RequestIndex, request: LinkedRequest, call: SplitCall) -> list[LinkedRequest]:
+def last_by_name(index: RequestIndex, request: LinkedRequest, call: SplitCall) -> list[LinkedRequest]:
     """Where content shows no parent: the request that ended last in the same agent, its lead, the session or trace."""
     if request.named_session:
         agents = dict.fromkeys([request.agent, call.parent_agent, 0])

@@ -82,7 +82,8 @@ class PromptReader:
 
     def read(self, call: SplitCall, texts: Texts, request: LinkedRequest) -> WholePrompt:
         prompt = WholePrompt(APIS[call.api], texts)
-        if not prompt.api.has_roles and isinstance(text := call.messages and loads(texts(call.messages[0])), str):
+        is_one_string = prompt.api.generates and not prompt.api.has_roles
+        if is_one_string and isinstance(text := call.messages and loads(texts(call.messages[0])), str):
             prompt.text = text
             self._cut(prompt, request)
         else:

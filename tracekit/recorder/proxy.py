@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from time import monotonic_ns
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from tracekit.common.jsonio import dumps
@@ -30,6 +31,12 @@ _READ_WHOLE_BYTES = 1 << 20  # a body up to this size is at hand to be sent agai
 _STALE_WITHIN_NS = 250 * MS  # a connection that closes later than this may have been working on the request
 
 
+class _Upstream(NamedTuple):
+    url: Url
+    under_base: bool
+    pool: UpstreamPool
+
+
 class Proxy:
     def __init__(
         self,
@@ -39,14 +46,17 @@ class Proxy:
         under_base: bool,
         add_usage: bool,
         unverified: Sequence[Provider] = (),
+        by_api: Mapping[str, tuple[Url, bool]] | None = None,
     ) -> None:
         """With `under_base`, the upstream was given with its /v1, so /chat/completions belongs under that too.
 
         The key of an `unverified` provider is sent on only once the upstream has shown that it serves that API.
+        `by_api` has the upstreams of APIs that have their own, each with its `under_base`.
         """
         self._upstream, self._on_capture = upstream, on_capture
-        self._under_base, self._add_usage, self._unverified = under_base, add_usage, list(unverified)
-        self._pool = UpstreamPool(upstream)
+        self._add_usage, self._unverified = add_usage, list(unverified)
+        given = {"": (upstream, under_base), **(by_api or {})}
+        self._upstreams = {api: _Upstream(url, under, UpstreamPool(url)) for api, (url, under) in given.items()}
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
@@ -68,7 +78,8 @@ class Proxy:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            self._pool.close()
+            for upstream in self._upstreams.values():
+                upstream.pool.close()
 
     def _accept(self, caller: ProxyConnection) -> asyncio.Task[None]:
         task = asyncio.get_running_loop().create_task(self._serve(caller))
@@ -108,7 +119,7 @@ class Proxy:
             return await self._record(caller, request, target, api.name)
         if self.recording and (is_post or request.asks_for_websocket):
             self.unrecorded.count(path, "" if is_post else "WebSocket")
-        return await self._relay(caller, request, target, None)
+        return await self._relay(caller, request, target, api.name if api else "", None)
 
     async def _owner_of_foreign_key(self, request: ProxiedMessage, path: str) -> Provider | None:
         provider = next((each for each in self._unverified if any(route in path for route in each.routes)), None)
@@ -124,7 +135,7 @@ class Proxy:
         capture.connection = str(caller.transport.get_extra_info("peername"))
         self.in_flight += 1
         try:
-            return await self._relay(caller, request, target, capture)
+            return await self._relay(caller, request, target, api, capture)
         except asyncio.CancelledError:
             capture.hung_up, capture.unfinished = True, self._is_stopping
             raise
@@ -135,12 +146,13 @@ class Proxy:
             self._on_capture(capture)
 
     async def _relay(
-        self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, capture: Capture | None
+        self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, api: str, capture: Capture | None
     ) -> bool:
+        upstream = self._upstream_for(api)
         if request.by_name.get(b"expect", b"").lower() == b"100-continue":
             caller.write(head_bytes(b"HTTP/1.1 100 Continue", []))
-        headers, body, usage = self._headers_for_upstream(request), None, None
-        may_ask = self._add_usage and capture and APIS[capture.api].name in ("chat", "completions")
+        headers, body, usage = self._headers_for_upstream(request, upstream.url), None, None
+        may_ask = self._add_usage and capture and APIS[capture.api].usage_is_optional
         is_small = (request.length or 0) <= (MAX_BODY_BYTES if may_ask else _READ_WHOLE_BYTES)
         if is_small and not (request.is_chunked or request.asks_for_websocket):
             pieces = capture.body if capture else []
@@ -156,7 +168,7 @@ class Proxy:
                 headers += [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
         head = head_bytes(b"%b %b HTTP/1.1" % (request.method, target), headers)
 
-        server, reply, is_reusable = self._pool.kept(), None, False
+        server, reply, is_reusable = upstream.pool.kept(), None, False
         try:
             if server and body is not None:
                 sent_ns = monotonic_ns()
@@ -165,11 +177,11 @@ class Proxy:
                 if not reply and monotonic_ns() - sent_ns <= _STALE_WITHIN_NS:
                     # The upstream was just closing this kept connection. That is the proxy's fault, so try again.
                     self.resent += 1
-                    server = await self._pool.connect()
+                    server = await upstream.pool.connect()
                     server.write(head + body)
                     reply = await _final_reply(server)
             else:
-                server = server or await self._pool.connect()
+                server = server or await upstream.pool.connect()
                 server.write(head + (body or b""))
                 if body is None:
                     _upload(caller, request, server, capture)
@@ -180,33 +192,37 @@ class Proxy:
             is_reusable = is_whole and reply.keeps_alive and request.is_whole.done() and request.method != b"HEAD"
             return is_whole
         except OSError as error:
-            self.problem = f"{self._upstream.origin} gave no answer: {reason_of(error)}."
+            self.problem = f"{upstream.url.origin} gave no answer: {reason_of(error)}."
             return _refuse(caller, request, HTTPStatus.BAD_GATEWAY, self.problem)
         finally:
             caller.source = None
             if server and is_reusable:
                 server.source = None
-                self._pool.keep(server)
+                upstream.pool.keep(server)
             elif server and request.asks_for_websocket:
                 server.transport.close()
             elif server:
                 server.transport.abort()  # which stops the upstream's work
 
-    def _headers_for_upstream(self, request: ProxiedMessage) -> Headers:
-        headers = [(b"Host", self._upstream.authority.encode()), *_end_to_end(request)]
-        if self._upstream.userinfo and b"authorization" not in request.by_name:
-            headers.append((b"Authorization", basic_credentials(self._upstream.userinfo).encode()))
+    def _headers_for_upstream(self, request: ProxiedMessage, upstream: Url) -> Headers:
+        headers = [(b"Host", upstream.authority.encode()), *_end_to_end(request)]
+        if upstream.userinfo and b"authorization" not in request.by_name:
+            headers.append((b"Authorization", basic_credentials(upstream.userinfo).encode()))
         if request.asks_for_websocket:
             return headers + _TO_WEBSOCKET
         return [*headers, _IN_CHUNKS] if request.is_chunked else headers
 
+    def _upstream_for(self, api: str) -> _Upstream:
+        return self._upstreams.get(api) or self._upstreams[""]
+
     def _target(self, path: str, query: str) -> bytes:
         """Only the path and the query are the caller's to choose."""
-        upstream, api = self._upstream, api_at(path)
+        api = api_at(path)
+        upstream, under_base, _ = self._upstream_for(api.name if api else "")
         lacks_v1 = path in ("/models", "/embeddings") or (api and api.path == f"/v1{path}")
         if path == "/v1" or path.startswith("/v1/"):
             path = upstream.base + path.removeprefix("/v1")
-        elif (self._under_base and lacks_v1) or path in ANTHROPIC.routes:  # some clients expect /v1 in its base URL
+        elif (under_base and lacks_v1) or path in ANTHROPIC.routes:  # some clients expect /v1 in its base URL
             path = upstream.base + path
         else:
             path = upstream.root + path

@@ -4,15 +4,19 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from tracekit.common.errors import InputError, require_utf8
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import Factor, Time, parse_factor, parse_time
 from tracekit.run.labels import Labels, parse_labels
 from tracekit.run.options import RouterName, RunOptions, has_schedule
+from tracekit.wire.apis import GENERATING_APIS
 
-ApiName = Literal["chat", "completions", "responses", "messages", "generate"]
+if TYPE_CHECKING:
+    ApiName = str
+else:
+    ApiName = Literal[tuple(GENERATING_APIS)]
 MAIN_PANEL = "Most used"
 _MAX_COUNT = 1_000_000
 _MAX_WORKERS = 1024
@@ -50,7 +54,8 @@ def _limits(metavar: str | None, text: str) -> dict[str, str | None]:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ReplayOptions:
     url: str | Sequence[str] = field(
-        default=(), metadata=_main("URL", "The server; repeat for several. Default: TRACEKIT_URL, else simulated.")
+        default=(),
+        metadata=_main("URL", "The server, or MODEL=URL; repeatable. Default: TRACEKIT_URL, else simulated."),
     )
     router: RouterName = field(
         default="session", metadata=_server("NAME", f"Shares out requests: {', '.join(get_args(RouterName))}.")

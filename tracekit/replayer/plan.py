@@ -112,6 +112,34 @@ class RequestSettings(msgspec.Struct, frozen=True):
     session_header: str | None = None
     request_id_prefix: str = "tracekit"
     corpus: list[str] | None = None
+    paths: dict[str, str] = {}  # by API, where the server has it at another path than the usual
+    batch_fields: dict[str, str] = {}  # by API, the server's name for a batch's texts
+    groups: "list[ServerGroup]" = []
+    main_servers: int | None = None  # the first so many endpoints are for the rows of no group; None is all
+
+
+class ServerGroup(msgspec.Struct, frozen=True):
+    """The endpoints for some of a trace's models."""
+
+    kinds: set[str]  # by `template_key`, of the recorded API and model
+    first: int
+    servers: int
+    learnt: RequestSettings  # of these, only what `over` takes counts
+
+    def over(self, run: RequestSettings) -> RequestSettings:
+        """The run's settings, with what was learnt of these servers."""
+        names = (
+            "profile",
+            "models",
+            "templates",
+            "context_tokens",
+            "unstreamed",
+            "stores_responses",
+            "paths",
+            "batch_fields",
+        )
+        own = {name: getattr(self.learnt, name) for name in names}
+        return msgspec.structs.replace(run, **own, groups=[], main_servers=None)
 
 
 class Deadlines(msgspec.Struct, frozen=True):

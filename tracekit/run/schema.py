@@ -51,6 +51,7 @@ REQUESTS = pa.schema(
         column("choices", _INT, "Choices that were generated side by side."),
         column("tokens_source", _TEXT, "server, or estimate where it gave no usage."),
         column("asked_input_tokens", _INT, "The trace's input_tokens."),
+        column("batch_size", _INT, "For embeddings and rerank: the texts in the request, without the query."),
         column("asked_output_tokens", _INT, "The length that the reply was held to. Null where it was left free."),
         column("ideal_cached_tokens", _INT, "Of asked_input_tokens, what a cache that never evicts would hold."),
         column("recorded_cached_tokens", _INT, "The trace's cached_tokens."),

@@ -78,6 +78,10 @@ def generate(prompt: bytes, *, limit: int | None, ignore_eos: bool, salt: str, c
     return Generation(Job(len(starts), length, prefix), words, at_limit=length == limit)
 
 
+def count_tokens(text: str, context_tokens: int) -> int:
+    return len(_token_starts(plain(text), context_tokens))
+
+
 def _token_starts(text: bytes, context_tokens: int) -> NDArray[np.intp]:
     opens = np.frombuffer(text.translate(_OPENS_TOKEN), np.bool_)
     tokens = np.count_nonzero(opens)

@@ -15,13 +15,15 @@ from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS, SECOND
 from tracekit.sim.answers import ANSWERS, MODEL, Answer, error_body
+from tracekit.sim.batches import answer_batch
 from tracekit.sim.engine import Engine, Job
 from tracekit.sim.faults import REFUSALS
 from tracekit.sim.model import ASSISTANT, END_OF_MESSAGE, RefusedError, plain
 from tracekit.sim.spec import EngineSpec
 from tracekit.sim.starvation import Starvation
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, BATCH_APIS
 from tracekit.wire.apis.base import Api
+from tracekit.wire.apis.batches import BatchApi
 
 BACKLOG = 4096
 _STORED_BYTES = 128 << 20  # of conversations that previous_response_id can name
@@ -44,7 +46,12 @@ class Server:
     async def serve(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""
         app = web.Application(client_max_size=MAX_BODY_BYTES)
-        app.add_routes(web.post(api.path, partial(self._handle, api)) for api in APIS.values())
+        app.add_routes(
+            web.post(api.path, partial(self._handle, api))
+            for api in APIS.values()
+            if api.name in (*ANSWERS, *BATCH_APIS)
+        )
+        app.add_routes(web.post(f"/{name}", partial(self._handle, APIS[name])) for name in BATCH_APIS)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -79,7 +86,11 @@ class Server:
             data = await request.read()
             if fault in REFUSALS:
                 return _error("This fault was injected.", int(fault))
-            response = await self._answer(request, self._read(api, data), fault)
+            if isinstance(api, BatchApi):
+                fault = None  # the other faults strike in the midst of a reply
+                response: web.StreamResponse = await self._answer_batch(api, _body_of(data))
+            else:
+                response = await self._answer(request, self._read(api, _body_of(data)), fault)
             outcome = "ok"
             return response
         except (RefusedError, web.HTTPRequestEntityTooLarge) as error:
@@ -90,13 +101,13 @@ class Server:
         finally:
             self._outcomes[fault or outcome] += 1
 
-    def _read(self, api: Api, data: bytes) -> Answer:
-        body = None
-        with suppress(ValueError):
-            body = loads(data)
-        if not isinstance(body, dict):
-            raise RefusedError("The body is not a JSON object.")
-        previous = body.get("previous_response_id") if api.name == "responses" else None
+    async def _answer_batch(self, api: BatchApi, body: Json) -> web.Response:
+        answer = answer_batch(api, body, MODEL, self._engine.spec.longest_sequence)
+        await asyncio.sleep(answer.duration_ns / SECOND)
+        return _json(answer.body)
+
+    def _read(self, api: Api, body: Json) -> Answer:
+        previous = api.previous_reply(body)
         if previous and str(previous) not in self._stored:
             raise RefusedError("The response that previous_response_id names was not found.")
         history = self._stored.get(str(previous), b"")
@@ -121,7 +132,7 @@ class Server:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             request.transport.abort()
             return response
-        if not fault and answer.api.name == "responses" and answer.body.get("store") is not False:
+        if not fault and answer.api.is_stored(answer.body):
             self._store(answer)
         await response.prepare(request)
         await response.write_eof(ending)
@@ -186,6 +197,13 @@ class Server:
             f'tracekit:requests_ended_total{{outcome="{name}"}} {ended}' for name, ended in self._outcomes.items()
         )
         return web.Response(text="\n".join(lines) + "\n")
+
+
+def _body_of(data: bytes) -> Json:
+    with suppress(ValueError):
+        if isinstance(body := loads(data), dict):
+            return body
+    raise RefusedError("The body is not a JSON object.")
 
 
 def _ending(answer: Answer, fault: str | None, streamed: bool) -> bytes:

@@ -23,6 +23,7 @@ from tracekit.trace.history import IS_REPLAYED, added_column
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.schema import FORMAT_VERSION, METADATA_KEY
 from tracekit.trace.validate import DTYPES, check_chains, check_content, check_messages, checked_columns
+from tracekit.wire.apis import BATCH_APIS, DEFAULT_API
 
 TraceSource = StrPath | pl.DataFrame
 
@@ -88,7 +89,7 @@ class Trace:
             rows = rows.with_columns(pl.col("session").fill_null(named))
         rows = rows.with_columns(
             pl.col("parents").fill_null([]).list.drop_nulls(),
-            pl.col("api").fill_null("chat"),
+            pl.col("api").fill_null(DEFAULT_API.name),
             pl.col("tokens_source").fill_null("file"),
             pl.col("measured").fill_null(True),
             interarrival_ns=pl.col("arrival_ns") - pl.col("arrival_ns").shift(fill_value=before),
@@ -246,6 +247,8 @@ class Trace:
         holds = np.r_[True, rows[1:] != rows[:-1]][: len(rows)] & (parents < rows) & (prompts[parents] > 0)
         holds &= (prompts[rows] >= prompts[parents] + replies[parents]) & ~self._has_text()[parents]
         holds &= self._sessions[rows] == self._sessions[parents]
+        generates = _array(self.columns("api"), ~pl.col("api").is_in(BATCH_APIS).fill_null(False))
+        holds &= generates[rows] & generates[parents]
         continued = np.full(len(self), -1, np.int32)
         continued[rows[holds]] = parents[holds]
         return continued, prompts, replies

@@ -2,11 +2,12 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
 from tracekit.common.errors import InputError, require_utf8
-from tracekit.wire.apis import route_at
+from tracekit.wire.apis import BATCH_APIS, route_at
 
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
@@ -79,6 +80,22 @@ def proxy_for(url: Url) -> Url | None:
     if parsed.scheme != "http":
         raise InputError("HTTPS_PROXY must be an http:// URL: TLS to the proxy itself is not supported.")
     return parsed
+
+
+def by_name(given: Iterable[str], option: str = "--url") -> dict[str, list[str]]:
+    """The URLs that were given as NAME=URL, by name, and the others under "".
+
+    A full endpoint for embeddings or reranking has that API's name.
+    """
+    urls: dict[str, list[str]] = {}
+    for text in given:
+        name, _, rest = text.strip().partition("=")
+        is_password = "@" in rest and "://" not in rest
+        if not (name and rest) or "://" in name or "?" in name or is_password:
+            api, rest = parse_url(text, option).api, text
+            name = api if api in BATCH_APIS else ""
+        urls.setdefault(name, []).append(rest)
+    return urls
 
 
 def _base(path: str, route: str) -> str:

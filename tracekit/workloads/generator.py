@@ -18,7 +18,7 @@ from tracekit.trace.ids import key_of
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
-from tracekit.workloads.sessions import Sessions, check_size, draw_sessions
+from tracekit.workloads.sessions import Sessions, check_size, draw_sessions, requests_in
 from tracekit.workloads.spec import Group, Workload
 
 _PILOT_REQUESTS = 100_000  # enough to know a session's mean size to about 1%
@@ -140,7 +140,8 @@ def _plan(spec: Workload, group: Group, stages: list[Ramp], key: int) -> _Plan:
     count = int(np.clip(_PILOT_REQUESTS / size, 8, 10_000))
     steps = draw_sessions(group, spec.service, count, rng, key).steps
     session_ns = int(np.quantile(steps.group_by("session").agg(pl.max("offset_ns"))["offset_ns"], 0.995))
-    return _Plan(group, key, stages, steps.height / count, session_ns).stretched(1, count / steps.height)
+    requests = requests_in(group, steps)
+    return _Plan(group, key, stages, requests / count, session_ns).stretched(1, count / requests)
 
 
 def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> Sessions:
@@ -158,9 +159,9 @@ def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> Sessions:
         steps = steps.filter(pl.col("arrival_ns").is_between(0, round(length_ns), closed="left"))
         steps = steps.filter(pl.col("caller").is_null() | pl.col("caller").is_in(steps["id"].implode()))
         slices.append(Sessions(steps, prefixes))
-        if abs(steps.height - wanted) <= max(0.02 * wanted, 1):
+        if abs(requests_in(plan.group, steps) - wanted) <= max(0.02 * wanted, 1):
             break
-    return min(slices, key=lambda drawn: abs(drawn.steps.height - wanted))
+    return min(slices, key=lambda drawn: abs(requests_in(plan.group, drawn.steps) - wanted))
 
 
 def _started(spec: Workload, plan: _Plan, count: int, attempt: int = 0) -> Sessions:

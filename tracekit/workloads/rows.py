@@ -6,6 +6,7 @@ import polars as pl
 from tracekit.trace.history import added_column
 from tracekit.trace.ids import key_of, mix
 from tracekit.trace.nested import nest
+from tracekit.workloads.retrieval import with_retrieval
 from tracekit.workloads.sessions import IS_FIRST, IS_LAST, PROMPT, Sessions
 from tracekit.workloads.spec import Group
 
@@ -27,7 +28,8 @@ def rows_of(group: Group, sessions: Sessions, key: int) -> pl.DataFrame:
         input_tokens=PROMPT,
         output_tokens="output",
     )
-    return rows.with_columns(_added(steps, sessions.prefixes, key, echoes=waits))
+    rows = rows.with_columns(_added(steps, sessions.prefixes, key, echoes=waits), api=pl.lit(None, pl.String))
+    return with_retrieval(group.retrieval, rows, steps, key) if group.retrieval else rows
 
 
 def _parents(steps: pl.DataFrame) -> pl.Series:

@@ -18,6 +18,7 @@ from tracekit.workloads.spec import Conversation, Group, Service
 
 IS_FIRST = pl.col("thread").ne_missing(pl.col("thread").shift())
 IS_LAST = pl.col("thread").ne_missing(pl.col("thread").shift(-1))
+IS_ASKED = ~pl.col("is_tool") & pl.col("caller").is_null()  # a step that answers the user's own message
 PROMPT = pl.col("opening") + (
     pl.when(IS_FIRST).then(0).otherwise(pl.col("output").shift() + pl.col("message")).cum_sum().over("thread")
 )
@@ -31,6 +32,8 @@ class Sessions(NamedTuple):
 def draw_sessions(group: Group, service: Service, count: int, rng: np.random.Generator, key: int) -> Sessions:
     main, prefixes = _threads(group, service, count, rng, key)
     main = main.with_columns(id=pl.int_range(pl.len()), session="thread", caller=pl.lit(None, pl.Int64))
+    if retrieval := group.retrieval:
+        main = main.with_columns(pl.col("pause_ns") + IS_ASKED * retrieval.calls * parse_time(retrieval.time, "time"))
     if not group.subagents:
         return Sessions(_timed(main, pl.lit(0)), prefixes)
     callers = main.filter(~IS_LAST & pl.Series(rng.random(main.height) < group.subagents.probability))["id"].to_numpy()
@@ -53,6 +56,11 @@ def draw_sessions(group: Group, service: Service, count: int, rng: np.random.Gen
         pl.concat([main, subs.select(main.columns)]),
         pl.concat([prefixes, sub_prefixes.with_columns(pl.col("thread") + count)]),
     )
+
+
+def requests_in(group: Group, steps: pl.DataFrame) -> int:
+    """The steps, and the calls that retrieve for them."""
+    return steps.height + (group.retrieval.calls * int(steps.select(IS_ASKED.sum()).item()) if group.retrieval else 0)
 
 
 def check_size(requests: float) -> None:

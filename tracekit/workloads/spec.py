@@ -99,6 +99,25 @@ class Subagents(Conversation, frozen=True):
         counts(self.count, "count")
 
 
+class Retrieval(_Table, frozen=True):
+    """Before each of the user's messages is answered, it is embedded, and passages may be reranked for it."""
+
+    embedding_model: str | None = None
+    rerank_model: str | None = None
+    documents: Annotated[Distribution | None, _about("The passages in a rerank. Without it, there is none.")] = None
+    document_tokens: Annotated[Distribution, _about("The length of each of those.")] = 200
+    time: Annotated[Amount, _about("How long each call takes on the nominal server.")] = "30ms"
+
+    @property
+    def calls(self) -> int:
+        return 1 if self.documents is None else 2
+
+    def _check(self) -> None:
+        counts(1 if self.documents is None else self.documents, "documents")
+        counts(self.document_tokens, "document_tokens")
+        parse_time(self.time, "time")
+
+
 class Group(Conversation, frozen=True, kw_only=True):
     """One kind of traffic. It has a share of the workload's rate, unless it has a rate or stages of its own."""
 
@@ -115,6 +134,7 @@ class Group(Conversation, frozen=True, kw_only=True):
         Literal["sequential", "independent"], _about("Each request after the one before ends, or each on the clock.")
     ] = "sequential"
     subagents: Subagents | None = None
+    retrieval: Retrieval | None = None
 
     def _check(self) -> None:
         super()._check()

@@ -14,9 +14,8 @@ from tracekit.common.limits import MAX_TIME_NS
 from tracekit.formats.ingest.source import Source
 from tracekit.link.linker import Call, link_calls
 from tracekit.wire.apis import api_at, api_like
-from tracekit.wire.reply import string
 
-NOT_LLM_CALLS = "calls that do not generate text, left out"
+NOT_LLM_CALLS = "calls to other APIs, left out"
 _LEAST_BYTES_PER_TOKEN = 1.5  # even digits and code take more
 _TEMPLATE_BYTES = 64  # what a template adds to the shortest prompt
 
@@ -74,8 +73,6 @@ def api_of_url(url: str) -> str | None:
 
 def api_of_body(body: Json) -> str | None:
     """For a log that does not say where a request went."""
-    if "embed" in string(body.get("model")):
-        return None
     api = api_like(body)
     return api.name if api else None
 

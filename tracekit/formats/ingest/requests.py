@@ -15,9 +15,14 @@ from tracekit.link.capture import Capture, to_call
 from tracekit.link.linker import Call
 from tracekit.trace.history import Row
 from tracekit.trace.validate import DTYPES
-from tracekit.wire.apis import APIS, DEFAULT_API
+from tracekit.wire.apis import APIS, BATCH_APIS, DEFAULT_API
 
-_LITELLM_CALLS = {"completion": "chat", "text_completion": "completions", "anthropic_messages": "messages"}
+_LITELLM_CALLS = {
+    "completion": "chat",
+    "text_completion": "completions",
+    "anthropic_messages": "messages",
+    "embedding": "embeddings",
+}
 _AS_LOGGED = ("status", "ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "group", "session")
 
 
@@ -79,11 +84,11 @@ def _body(row: Row) -> Json:
     """The request as it was logged whole, or put together from its parts. Empty where there is no text."""
     body = parsed(row.get("body"))
     body = body.get("body", body) if isinstance(body, dict) else None  # some log the whole HTTP request
-    if isinstance(body, dict) and any(api.messages_field in body for api in APIS.values()):
+    if isinstance(body, dict) and any(api.is_call(body) for api in APIS.values()):
         return body
     messages, options = parsed(row.get("messages")), parsed(row.get("options"))
     body = dict(options) if isinstance(options, dict) else {}
-    if messages and isinstance(messages, list):
+    if messages and isinstance(messages, list) and row.get("api") not in BATCH_APIS:
         body["messages"] = messages
     elif row.get("prompt"):
         api = APIS.get(row.get("api") or "", DEFAULT_API)

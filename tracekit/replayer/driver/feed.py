@@ -23,6 +23,7 @@ from tracekit.replayer.plan import Lap, Load, Row
 from tracekit.trace.graph import Positions
 from tracekit.trace.history import IS_REPLAYED
 from tracekit.trace.read import Trace
+from tracekit.wire.apis import DEFAULT_API
 
 _ROWS_AT_A_TIME = 8192  # so that the driver's bursts of work, which can take the loop's core, are short
 _TEXT_ROWS_AT_A_TIME = 1024
@@ -31,6 +32,10 @@ _REMEMBERED_BYTES_PER_RATE, _LEAST_REMEMBERED, _MOST_REMEMBERED = 60 * 4096, 16 
 _ROWS_PER_MESSAGE = 512
 _BYTES_PER_MESSAGE = 256 << 10
 _SENT_COLUMNS = [name for name in Row.__struct_fields__ if name != "lap"]
+KIND = pl.concat_str(
+    pl.col("api").fill_null(DEFAULT_API.name), "model", separator=" ", ignore_nulls=True
+).str.strip_chars()
+"""The `template_key` of a row's recorded API and model."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Selection:
     loop: bool = False
     primed_tokens: Mapping[int, int] = field(default_factory=dict)  # by request
     servers: int = 1
+    unsent: frozenset[str] = frozenset()  # kinds that no server has a route for
 
 
 class Feed:
@@ -117,6 +123,10 @@ class Feed:
         selection, family = self._selection, self._family[positions]
         primed = pl.col("id").replace_strict(selection.primed_tokens, default=None, return_dtype=pl.Int64)
         api = pl.col("api").replace(selection.apis) if selection.apis else pl.col("api")
+        if selection.unsent:
+            rows = rows.with_columns(
+                status=pl.when(KIND.is_in(selection.unsent)).then(pl.lit("rejected")).otherwise("status")
+            )
         if self._load.duration_ns:  # so that the report can tell which sessions were cut short
             rows = rows.with_columns(session_requests=self._trace.session_requests[positions])
         return rows.with_columns(

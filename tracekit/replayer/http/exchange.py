@@ -84,7 +84,11 @@ class Exchange(TimedReply):
         return super().flagged or self.held_up_ns > 0
 
     def columns(self) -> dict[str, Any]:
-        columns = super().columns() | {"model": self.request.model, "asked_output_tokens": self.request.asked_tokens}
+        columns = super().columns() | {
+            "model": self.request.model,
+            "batch_size": self.request.batch_size,
+            "asked_output_tokens": self.request.asked_tokens,
+        }
         if self.request.hides_cache and not columns.get("cached_tokens"):
             columns["cached_tokens"] = None
         return columns

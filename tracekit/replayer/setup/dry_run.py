@@ -13,6 +13,7 @@ from tracekit.replayer.setup.preflight import unprobed_settings
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.replayer.worker.requests import RequestBuilder
+from tracekit.wire.apis import APIS
 
 
 def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def describe(options: ReplayOptions, target: Target, survey: Survey) -> dict[str
     peak = rows.group_by(planned_s.floor()).len().select(pl.max("len"))
     endpoints = [target.endpoint(url, connect=False) for url in target.urls]
     first = survey.first_row()
-    first = on_api(first, target.api or first.api)
+    first = on_api(first, target.api) if target.api and APIS[first.api].generates else first
     request = request_for(first, RequestBuilder(unprobed_settings(options, target, survey), endpoints))
     described = totals.collect(engine="streaming").row(0, named=True)
     return described | {

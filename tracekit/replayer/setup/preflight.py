@@ -1,5 +1,6 @@
 """All that comes before the schedule's zero: checks, probes, warm-up and priming."""
 
+import dataclasses
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from tracekit.common.units import SECOND
 from tracekit.content.render import Block, TraceMessage
 from tracekit.replayer.driver.scrape import read_before_the_run
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Deadlines, Endpoint, MetricsSource, RequestSettings, Row
+from tracekit.replayer.plan import Deadlines, Endpoint, MetricsSource, RequestSettings, Row, ServerGroup
 from tracekit.replayer.setup.caller import Caller
 from tracekit.replayer.setup.check import on_api
 from tracekit.replayer.setup.corpus import read_corpus
+from tracekit.replayer.setup.groups import NotServedError, kinds_by_name, learn_batch_server
 from tracekit.replayer.setup.listing import Listing, describe_engine, list_models
 from tracekit.replayer.setup.priming import Priming, plan_priming
 from tracekit.replayer.setup.probe import streams_without_acks
@@ -25,6 +27,7 @@ from tracekit.replayer.setup.routes import Routes
 from tracekit.replayer.setup.survey import Kind, Survey
 from tracekit.replayer.setup.target import Target
 from tracekit.run.schema import TargetInfo
+from tracekit.wire.apis import GENERATING_APIS
 
 _PROBE_NS = 30 * SECOND
 _HEAVY_TOKENS_PER_S = 25_000  # from which the loop's cost per chunk is worth one more probe
@@ -42,6 +45,7 @@ class Setup:
     info: TargetInfo
     apis: dict[str, str]  # the one to use, by the recorded one
     priming: Priming
+    unsent: dict[Kind, str]  # that no server has a route for, and what the run says of each
 
 
 def unprobed_settings(options: ReplayOptions, target: Target, survey: Survey) -> RequestSettings:
@@ -67,34 +71,35 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
     patience = Deadlines(
         min(deadlines.silence_ns, _PROBE_NS), min(2 * deadlines.silence_ns, deadlines.total_ns, _PROBE_NS)
     )
+    by_name = kinds_by_name(survey, target)
+    whole, survey = survey, survey.only([kind for kind in by_name[""] if kind.api in GENERATING_APIS])
+    servers = _Servers(options, target, settings, patience, lambda text: say(error_without(target.secrets, text)))
     try:
-        with Caller(endpoints, patience) as caller:
-            listings = [list_models(caller, number) for number in range(len(endpoints))]
-            settings = replace(settings, profile=target.profile(target.urls[0], listings[0].owned_by))
-            settings = replace(settings, models=_models(options, survey, listings, settings))
-            settings = replace(settings, context_tokens=_contexts(options, survey, listings, settings, say))
-            routes = Routes(caller, survey, settings, target.api)
-            routes.find(lambda text: say(error_without(target.secrets, text)), must_be_accepted=options.check)
-            settings, apis = routes.settings, routes.apis
+        settings, listings = servers.learn_main(endpoints, survey)
+        for name, kinds in sorted(by_name.items(), reverse=True):  # the unnamed last
+            servers.learn_group(name, whole.only(kinds), listings)
     except TracekitError as error:
         raise type(error)(error_without(target.secrets, str(error))) from None
-    if survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
+    apis, main_servers = servers.apis, len(endpoints)
+    if survey.kinds and survey.output_tokens_per_s > _HEAVY_TOKENS_PER_S:
         kind = survey.kinds[0]
         endpoints = [
             replace(one, delays_acks=streams_without_acks(one, settings, patience, apis[kind.api], kind.model))
             for one in endpoints
         ]
+    endpoints += servers.endpoints[main_servers:]
+    settings = replace(settings, groups=servers.groups, main_servers=main_servers)
     readers = read_before_the_run(target.metrics_sources(settings.profile))
     for reader in readers:
         if options.metrics_url and not reader.has_answered:
             say(f"--metrics-url: {reader.source.name} gives no queue or cache figures that tracekit knows.")
     with Caller(endpoints, deadlines) as caller:
         _warm_up(caller, survey, settings, apis, options.warmup, say)
-        priming = plan_priming(survey, len(endpoints)) if options.prime else Priming()
+        priming = plan_priming(whole, main_servers) if options.prime else Priming()
         settings = replace(settings, warm=priming.warm)
         _prime(caller, priming, settings, apis, say)
     info = TargetInfo(
-        urls=[str(url) for url in target.urls],
+        urls=servers.generating_urls or [str(url) for url in target.urls],
         simulated=any(listing.owned_by == "tracekit" for listing in listings),
         server=settings.profile.name,
         context_tokens=min(settings.context_tokens.values(), default=None),
@@ -105,7 +110,84 @@ def prepare(options: ReplayOptions, target: Target, survey: Survey, say: Say) ->
         mixed_metrics=[reader.source.name for reader in readers if reader.is_mixed],
     )
     metrics = [reader.source for reader in readers if not reader.is_mixed]
-    return Setup(endpoints, settings, deadlines, metrics, info, apis, priming)
+    return Setup(endpoints, settings, deadlines, metrics, info, apis, priming, servers.unsent)
+
+
+class _Servers:
+    """Gathers what the servers of each --url take."""
+
+    def __init__(
+        self, options: ReplayOptions, target: Target, unprobed: RequestSettings, patience: Deadlines, say: Say
+    ) -> None:
+        self._options, self._target, self._unprobed, self._patience, self._say = (
+            options,
+            target,
+            unprobed,
+            patience,
+            say,
+        )
+        self.endpoints: list[Endpoint] = []
+        self.groups: list[ServerGroup] = []
+        self.apis: dict[str, str] = {}  # the one to use, by the recorded one
+        self.generating_urls: list[str] = []
+        self.unsent: dict[Kind, str] = {}
+
+    def learn_main(self, endpoints: list[Endpoint], survey: Survey) -> tuple[RequestSettings, list[Listing]]:
+        self.endpoints += endpoints
+        with Caller(endpoints, self._patience) as caller:
+            listings = [list_models(caller, number) for number in range(len(endpoints))]
+            return self._learn_generating(caller, survey, listings, self._options), listings
+
+    def learn_group(self, name: str, survey: Survey, main_listings: list[Listing]) -> None:
+        """With no name, only embeddings and reranking are left to learn, on the main servers."""
+        first, endpoints = 0, self.endpoints[: len(main_listings)]
+        if name:
+            first, endpoints = len(self.endpoints), list(map(self._target.endpoint, self._target.named_urls[name]))
+            self.endpoints += endpoints
+        with Caller(endpoints, self._patience) as caller:
+            listings = [list_models(caller, number) for number in range(len(endpoints))] if name else main_listings
+            if name and (kinds := [kind for kind in survey.kinds if kind.api in GENERATING_APIS]):
+                options = dataclasses.replace(self._options, model=None)
+                learnt = self._learn_generating(caller, survey.only(kinds), listings, options)
+                self.groups.append(ServerGroup({kind.key for kind in kinds}, first, len(endpoints), learnt))
+            for kind in (kind for kind in survey.kinds if kind.api not in GENERATING_APIS):
+                try:
+                    learnt = learn_batch_server(
+                        caller,
+                        survey.only([kind]),
+                        self._with_profile(caller, listings),
+                        listings[0],
+                        must_be_accepted=self._options.check,
+                    )
+                    self.groups.append(ServerGroup({kind.key}, first, len(endpoints), learnt))
+                except NotServedError as error:
+                    mend = f"--url {kind.api}=URL"
+                    if name or not self.apis:
+                        raise InputError(f"{error} Name a server that does, with {mend}.") from None
+                    self.unsent[kind] = f"{kind.requests:,} {kind.api} requests ({mend} sends those)"
+                    self._say(f"{error} So the run leaves out {self.unsent[kind]}.")
+
+    def _with_profile(self, caller: Caller, listings: list[Listing]) -> RequestSettings:
+        return replace(self._unprobed, profile=self._target.profile(caller.endpoints[0].url, listings[0].owned_by))
+
+    def _learn_generating(
+        self, caller: Caller, survey: Survey, listings: list[Listing], options: ReplayOptions
+    ) -> RequestSettings:
+        settings = self._with_profile(caller, listings)
+        settings = replace(
+            settings, models={kind.model or "": name for kind in survey.kinds if (name := options.model or kind.model)}
+        )
+        settings = replace(settings, models=_models(options, survey, listings, settings))
+        settings = replace(settings, context_tokens=_contexts(options, survey, listings, settings, self._say))
+        routes = Routes(caller, survey, settings, self._target.api)
+        routes.find(self._say, must_be_accepted=options.check)
+        for recorded, used in routes.apis.items():
+            if self.apis.setdefault(recorded, used) != used:
+                raise InputError(
+                    f"Only some of the servers take the trace's {recorded} requests. Choose one API with --api."
+                )
+        self.generating_urls += [str(endpoint.url) for endpoint in caller.endpoints if survey.kinds]
+        return routes.settings
 
 
 def _models(
@@ -167,7 +249,7 @@ def _warm_up(
     caller: Caller, survey: Survey, settings: RequestSettings, apis: dict[str, str], count: int, say: Say
 ) -> None:
     """Prompts as long as the trace's first, under a salt of their own."""
-    if not count:
+    if not (count and survey.requests):
         return
     say(f"Warming up with {count:,} requests.")
     lengths, kind = survey.sent("input_tokens", "output_tokens").head(count).collect().rows(), survey.kinds[0]

@@ -20,7 +20,7 @@ from tracekit.replayer.driver.feed import block_scratch, family_numbers
 from tracekit.replayer.plan import PRIMING_LAP, Row
 from tracekit.replayer.setup.survey import Survey, as_row
 from tracekit.trace.history import IS_REPLAYED, blocks_of
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, GENERATING_APIS
 from tracekit.wire.conversation import plain_role
 
 _WITHIN_NS = 600 * SECOND  # a prefix that lay unused for longer is unlikely to have been in the cache
@@ -29,7 +29,9 @@ _SLACK_TOKENS = 48  # a template's opening is in any cache, and caches count in 
 _SLACK_SHARE = 0.05  # the lengths of a prompt's parts are estimates
 _LEAST_ONGOING = 1 / 3  # the share of an app's histories that must go on, for all to be taken as conversations
 _TOO_FEW_TO_JUDGE = 2
-_IS_OPENER = IS_REPLAYED & (pl.col("base").is_null() | pl.col("keep").eq_missing(0))
+_IS_OPENER = (
+    IS_REPLAYED & pl.col("api").is_in(GENERATING_APIS) & (pl.col("base").is_null() | pl.col("keep").eq_missing(0))
+)
 _HAS_REPLY = pl.col("added").list.eval(pl.element().struct["role"] == "assistant").list.any()
 
 

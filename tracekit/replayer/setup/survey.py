@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,10 @@ import polars as pl
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import loads
 from tracekit.common.units import SECOND
+from tracekit.replayer.driver.feed import KIND
 from tracekit.replayer.driver.order import rows_at
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Row, body_kind
+from tracekit.replayer.plan import Row, body_kind, template_key
 from tracekit.trace.graph import positions_of
 from tracekit.trace.history import IS_REPLAYED, conversation
 from tracekit.trace.read import Trace
@@ -37,6 +39,10 @@ class Kind:
     estimated: int  # requests with text whose counts are estimates
     has_generated: bool
 
+    @property
+    def key(self) -> str:
+        return template_key(self.api, self.model)
+
 
 @dataclass
 class BodyKind:
@@ -53,6 +59,7 @@ class BodyKind:
 class Survey:
     def __init__(self, trace: Trace, options: ReplayOptions) -> None:
         self.trace = trace
+        self._only: list[str] | None = None
         duration_ns = options.time_ns("duration")
         self.until_ns = duration_ns * options.speed_factor if duration_ns and not options.concurrency else math.inf
         with trace.reading():
@@ -72,9 +79,20 @@ class Survey:
         trace.check_prompts()
         self.body_kinds = self._body_kinds() if has_json else []
 
+    def only(self, kinds: list[Kind]) -> "Survey":
+        """The same, of some kinds of request."""
+        if kinds == self.kinds:
+            return self
+        part, keys = copy(self), [kind.key for kind in kinds]
+        part._only, part.kinds, part.requests = keys, kinds, sum(kind.requests for kind in kinds)
+        part.body_kinds = [kind for kind in self.body_kinds if template_key(kind.api, kind.model) in keys]
+        return part
+
     def sent(self, *columns: str) -> pl.LazyFrame:
         """Some columns of the rows that are planned within the duration."""
-        rows = self.trace.columns(*{*columns, "arrival_ns", "status"})
+        rows = self.trace.columns(*{*columns, "arrival_ns", "status", "api", "model"})
+        if self._only is not None:
+            rows = rows.filter(KIND.is_in(self._only))
         return rows.filter(IS_REPLAYED, pl.col("arrival_ns") < self.until_ns).select(columns)
 
     def first_row(self) -> Row:

@@ -17,7 +17,7 @@ from tracekit.replayer.http.transport import tls_context
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Endpoint, MetricsSource
 from tracekit.wire.profiles import PROFILES, Profile, recognise
-from tracekit.wire.urls import Url, basic_credentials, parse_url, proxy_for
+from tracekit.wire.urls import Url, basic_credentials, by_name, parse_url, proxy_for
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
@@ -29,13 +29,17 @@ class Target:
     """Checks the options without touching the network."""
 
     def __init__(self, options: ReplayOptions) -> None:
-        self.urls = [parse_url(url) for url in _listed(options.url) or os.environ.get("TRACEKIT_URL", "").split()]
+        given = by_name(_listed(options.url) or os.environ.get("TRACEKIT_URL", "").split())
+        self.named_urls = {name: list(map(parse_url, urls)) for name, urls in given.items()}
+        plain = self.named_urls.pop("", [])
+        self.has_only_named_urls = bool(self.named_urls) and not plain
+        self.urls = plain or next(iter(self.named_urls.values()), [])
         self._metrics_urls = [parse_url(url, "--metrics-url") for url in _listed(options.metrics_url)]
         if options.server is not None and options.server not in PROFILES:
             raise InputError(f"--server must be one of {', '.join(PROFILES)}.")
-        named = [options.api, *(url.api for url in self.urls)]
+        named = [options.api, *(url.api for url in plain)]
         self.api: str | None = next(filter(None, named), None)
-        if any(url.api not in (None, self.api) for url in self.urls):
+        if any(url.api not in (None, self.api) for url in plain):
             raise InputError(f"--url names the endpoint of another API than {self.api}. Give the base URL instead.")
         named_headers = {"--session-header": options.session_header, "--replica-header": options.replica_header}
         for option, header in named_headers.items():
@@ -90,7 +94,8 @@ class Target:
         """Longest first. Any long value may be a secret; a short one is hidden only if its name says so."""
         named = [("key", self._key or ""), *self._headers.items()]
         named += [pair for pair in _strings(self.extra_body) if _SECRET_NAME.search(pair[0])]
-        for url in [*self.urls, *self._metrics_urls, *filter(None, map(proxy_for, self.urls))]:
+        servers = [*self.urls, *(url for urls in self.named_urls.values() for url in urls)]
+        for url in [*servers, *self._metrics_urls, *filter(None, map(proxy_for, servers))]:
             named += [*parse_qsl(url.query), *(pair.partition("=")[::2] for pair in url.query.split("&"))]
             if url.userinfo:
                 user, _, password = url.userinfo.partition(":")

@@ -19,11 +19,13 @@ from tracekit.content.render import (
     first_links,
 )
 from tracekit.replayer.plan import Endpoint, Lap, RequestSettings, Row, body_kind, template_key
+from tracekit.replayer.worker.batches import batch_body
 from tracekit.replayer.worker.lengths import set_length
 from tracekit.replayer.worker.schedule import Task
 from tracekit.trace.schema import FEATURE_HEADERS
 from tracekit.wire.apis import APIS
 from tracekit.wire.apis.base import Api, Encoded
+from tracekit.wire.apis.batches import BatchApi
 from tracekit.wire.cache_keys import make_keys_own, set_cache_salt
 from tracekit.wire.effects import remove_side_effects
 from tracekit.wire.reply import Reply
@@ -45,6 +47,8 @@ class Request:
     hang_up_tokens: int | None = None  # the recorded caller hung up after this much output,
     hang_up_ns: int | None = None  # or after this long without any
     hides_cache: bool = False  # the server says 0 cached tokens here, whatever its cache did
+    batch_size: int | None = None  # the texts to embed or rank
+    has_own_servers: bool = False  # its model has, so the router has no say
 
 
 def http_head(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
@@ -69,16 +73,37 @@ def _ended(head: bytes, body: bytes) -> bytes:
 
 
 class RequestBuilder:
-    def __init__(self, settings: RequestSettings, endpoints: list[Endpoint], lap: Lap = _LAP) -> None:
-        self.left_out: set[str] = set()  # the names of what recorded bodies held that was not sent
+    def __init__(
+        self, settings: RequestSettings, endpoints: list[Endpoint], lap: Lap = _LAP, left_out: set[str] | None = None
+    ) -> None:
+        self.left_out = set[str]() if left_out is None else left_out  # what recorded bodies held that was not sent
+        self._filler = Filler.of(settings.corpus)
+        self._groups: dict[str, tuple[int, RequestBuilder]] = {}  # by kind: its first endpoint, and its own builder
+        for group in settings.groups:
+            own = endpoints[group.first : group.first + group.servers]
+            builder = RequestBuilder(group.over(settings), own, lap, self.left_out)
+            self._groups |= dict.fromkeys(group.kinds, (group.first, builder))
+        endpoints = endpoints[: settings.main_servers]
         self._settings, self._endpoints, self._lap = settings, endpoints, lap
-        self._block_renderer = lru_cache(maxsize=1024)(partial(_block_renderer, settings, Filler.of(settings.corpus)))
+        self._block_renderer = lru_cache(maxsize=1024)(partial(_block_renderer, settings, self._filler))
         self._text_renderer = lru_cache(maxsize=1024)(partial(_text_renderer, settings, self.left_out))
-        self._heads = [{api: _head(endpoint, api.path, "POST") for api in APIS.values()} for endpoint in endpoints]
+        self._heads = [
+            {api: _head(endpoint, settings.paths.get(api.name, api.path), "POST") for api in APIS.values()}
+            for endpoint in endpoints
+        ]
 
     def request(self, task: Task) -> Request:
         row, settings = task.row, self._settings
+        if group := self._group_of(row):
+            request = group[1].request(task)
+            request.endpoint, request.has_own_servers = group[0] + request.endpoint, True
+            return request
         api, model = APIS[row.api], self.model_of(row)
+        if isinstance(api, BatchApi):
+            body, size = batch_body(api, task, settings, self._filler, _salts(settings, row.lap).lap)
+            endpoint = self.endpoint_of(row)
+            head = _ended(self._head_for(row, endpoint, {}), body)
+            return Request(api, endpoint, head, body, self.id_of(row), model, batch_size=size)
         if row.options is None:
             renderer = self._block_renderer(row.api, model, row.lap)
             link = _render(task, renderer)
@@ -100,7 +125,7 @@ class RequestBuilder:
             options[name] = options[name] | extra if both_nested else extra
 
         body = api.join(messages, tools, options)
-        endpoint = row.family % len(self._endpoints)
+        endpoint = self.endpoint_of(row)
         head = _ended(self._head_for(row, endpoint, api.headers(options)), body)
         request = Request(api, endpoint, head, body, self.id_of(row), model, asked)
         request.hides_cache = api.name in settings.profile.false_cached_zero
@@ -115,7 +140,16 @@ class RequestBuilder:
         request.head, request.endpoint = self._heads[endpoint][request.api] + own_lines, endpoint
 
     def model_of(self, row: Row) -> str | None:
-        return self._settings.models.get(row.model or "")
+        group = self._group_of(row)
+        return group[1].model_of(row) if group else self._settings.models.get(row.model or "")
+
+    def endpoint_of(self, row: Row) -> int:
+        """Where its session goes, unless a router says otherwise."""
+        group = self._group_of(row)
+        return group[0] + group[1].endpoint_of(row) if group else row.family % len(self._endpoints)
+
+    def _group_of(self, row: Row) -> "tuple[int, RequestBuilder] | None":
+        return self._groups.get(template_key(row.recorded_api or row.api, row.model)) if self._groups else None
 
     def id_of(self, row: Row) -> int:
         return row.id + row.lap * self._lap.ids

@@ -20,7 +20,7 @@ class HttpSender:
         self._schedule, self._builder, self._client, self._poller = schedule, builder, client, client.poller
         self._worker = plan.worker
         self._urls = [str(endpoint.url) for endpoint in plan.endpoints]
-        self._router = Router(plan.router, len(plan.endpoints), plan.settings.warm.blocks)
+        self._router = Router(plan.router, plan.settings.main_servers or len(plan.endpoints), plan.settings.warm.blocks)
         self._rendered: dict[Task, Request] = {}
         self._rendered_bytes = 0
         self._tasks: dict[Exchange, Task] = {}
@@ -31,7 +31,7 @@ class HttpSender:
             self._client.pools[request.endpoint].expected -= 1
         else:
             request = self._builder.request(task)
-        task.server = self._router.choose(task)
+        task.server = request.endpoint if request.has_own_servers else self._router.choose(task)
         if task.server != request.endpoint:
             self._builder.readdress(request, task.server)
         self._tasks[self._client.send(request)] = task
@@ -54,7 +54,8 @@ class HttpSender:
                 self._builder.keep_reply(task, exchange.body.reply, exchange.output_tokens or 0)
             if not self._router.keeps_sessions_together:
                 task.response_id = None  # the next turn's server may not have it, so the whole history goes
-            self._router.ended(exchange.request.endpoint)
+            if not exchange.request.has_own_servers:
+                self._router.ended(exchange.request.endpoint)
             ended.append((task, exchange))
         self._client.ended.clear()
         return ended
@@ -73,7 +74,7 @@ class HttpSender:
         row = task.row
         return {
             "id": self._builder.id_of(row),
-            "url": self._urls[row.family % len(self._urls) if task.server is None else task.server],
+            "url": self._urls[self._builder.endpoint_of(row) if task.server is None else task.server],
             "model": self._builder.model_of(row),
             "worker": self._worker,
         }

@@ -9,9 +9,12 @@ from tracekit.wire.apis.generate import Generate
 from tracekit.wire.apis.messages import Messages
 from tracekit.wire.apis.responses import Responses
 
-APIS: dict[str, Api] = {api.name: api for api in (Chat(), Completions(), Responses(), Messages(), Generate())}
+APIS: dict[str, Api] = {
+    api.name: api for api in (Chat(), Completions(), Responses(), Messages(), Generate(), Embeddings(), Rerank())
+}
 DEFAULT_API = APIS["chat"]
-BATCH_APIS = [api.name for api in (Embeddings(), Rerank())]  # those that generate nothing
+GENERATING_APIS = [name for name, api in APIS.items() if api.generates]
+BATCH_APIS = [name for name, api in APIS.items() if not api.generates]
 
 
 def route_at(path: str) -> tuple[Api, str] | None:
@@ -33,5 +36,6 @@ def api_like(body: Json) -> Api | None:
 
 def stand_ins(api: Api) -> list[Api]:
     """The APIs to try, in order, on a server that lacks this one. A conversation never goes as a bare prompt."""
-    others = [other for other in APIS.values() if other is not api and (other.has_roles or not api.has_roles)]
+    alike = [other for other in APIS.values() if other is not api and api.generates and other.generates]
+    others = [other for other in alike if other.has_roles or not api.has_roles]
     return sorted(others, key=lambda other: other.has_roles != api.has_roles)

@@ -53,6 +53,7 @@ class Api:
     length_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
     least_length_field: ClassVar[str] = "min_tokens"
     generates: ClassVar[bool] = True  # otherwise it embeds or ranks a batch of texts, and has no first token
+    has_query: ClassVar[bool] = False  # a batch's first message is a query, which the model reads with each text
     needs_length: ClassVar[bool] = False  # without one, it refuses or stops after a few tokens
     has_roles: ClassVar[bool] = True  # otherwise its messages are strings, which run together into one prompt
     stores_replies: ClassVar[bool] = False  # a request can name an earlier reply in place of its history

@@ -72,7 +72,6 @@ class BatchApi(Api):
     has_roles = False
     length_fields = ()
     batch_fields: ClassVar[tuple[str, ...]]  # the usual name of the batch, and then other servers' names for it
-    has_query: ClassVar[bool] = False  # the first message is a query, which the model reads again with each text
 
     def batch_field(self, options: Json) -> str | None:
         return next((name for name in self.batch_fields if isinstance(options.get(name), list)), None)
