@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tracekit.jobs.serve import serve as serve
     from tracekit.jobs.sweep import sweep as sweep
     from tracekit.jobs.transform import transform as transform
+    from tracekit.jobs.workload import workload_of as workload_of
     from tracekit.replayer.options import ReplayOptions as ReplayOptions
     from tracekit.trace.read import read_trace as read_trace
 
@@ -47,6 +48,7 @@ _HOMES = {
     "serve": "jobs.serve",
     "sweep": "jobs.sweep",
     "transform": "jobs.transform",
+    "workload_of": "jobs.workload",
 }
 __all__ = list(_HOMES)
 

@@ -9,6 +9,7 @@ import typer
 
 import tracekit
 from tracekit.cli.options import Force, Html, Json
+from tracekit.common.errors import InputError
 from tracekit.common.terminal import notice
 
 
@@ -22,6 +23,9 @@ def command(
             help="Give cache sizes in bytes too, for a model's config.json or LAYERSxKV_HEADSxHEAD_SIZE (32x8x128).",
         ),
     ] = None,
+    print_workload: Annotated[
+        bool, typer.Option("--print-workload", help="Print a workload file that makes traffic like the trace's.")
+    ] = False,
     html: Html = None,
     as_json: Json = False,
     force: Force = False,
@@ -33,6 +37,14 @@ def command(
     from tracekit.analysis.inspect.view import tree_text, workload_view
     from tracekit.analysis.render.view import print_view
 
+    if print_workload:
+        if session is not None or kv_shape or html or as_json:
+            raise InputError("--print-workload prints a TOML file and nothing else. Leave out the other options.")
+        description = tracekit.workload_of(trace)
+        print(description, end="")
+        for warning in description.warnings:
+            notice(f"warning: {warning}")
+        return
     if session is not None:
         found = tracekit.inspect(trace, session=session, html=html)
         print(json.dumps(found, indent=2) if as_json else tree_text(found["tree"]))

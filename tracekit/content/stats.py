@@ -31,7 +31,8 @@ class Description(NamedTuple):
 
 
 def describe(trace: Trace) -> Description:
-    requests, curve = _scan(trace)
+    requests, prompts = scan(trace)
+    curve = LruCurve(prompts, requests["measured"].to_numpy())
     sessions = requests.group_by("session", maintain_order=True).agg(
         pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")
     )
@@ -68,7 +69,8 @@ def describe(trace: Trace) -> Description:
     return Description(figures, requests)
 
 
-def _scan(trace: Trace) -> tuple[pl.DataFrame, LruCurve]:
+def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
+    """The narrow columns of `Description.requests`, and what each prompt shares with an earlier one."""
     cache, encoder, start = IdealCache(holds_replies=True), BlockEncoder(b"inspect"), 0
     batches, all_blocks = [], []
     stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
@@ -90,7 +92,7 @@ def _scan(trace: Trace) -> tuple[pl.DataFrame, LruCurve]:
         all_blocks.append(blocks.select(pl.col("row") + start, "block"))
         start += rows.height
     requests = pl.concat(batches)
-    return requests, LruCurve(_prompts(requests, pl.concat(all_blocks), trace), requests["measured"].to_numpy())
+    return requests, _prompts(requests, pl.concat(all_blocks), trace)
 
 
 def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> PromptTree:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TIME_NS, MAX_TOKENS
@@ -19,13 +19,16 @@ Draw = Callable[[np.random.Generator, int], Ints]
 
 
 class Spread(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Either a mean with a shape, or a list of values. Draws beyond min or max are moved to them."""
+    """A mean with a shape, a list of values, or percentiles. Draws beyond min or max are moved to them."""
 
     mean: Amount | None = None
     sd: Annotated[Amount, Meta(description="The standard deviation. An exponential needs none.")] | None = None
     shape: Literal["lognormal", "normal", "exponential"] = "lognormal"
     values: Annotated[list[Amount], Meta(min_length=1)] | None = None
     weights: list[Annotated[float, Meta(ge=0, le=1e18)]] | None = None
+    percentiles: (
+        Annotated[dict[str, Amount], Meta(description="The value at each percentile, from 0 to 100.")] | None
+    ) = None
     min: Amount | None = None
     max: Amount | None = None
 
@@ -75,6 +78,10 @@ def _draw(given: Distribution, key: str, parse: Callable[..., float], least: flo
 def _shaped(
     given: Spread, key: str, parse: Callable[..., float]
 ) -> Callable[[np.random.Generator, int], NDArray[np.float64]]:
+    if given.percentiles is not None:
+        if given != Spread(percentiles=given.percentiles, min=given.min, max=given.max):
+            raise InputError(f"{key}: percentiles describe all of it. Leave out mean, sd, shape, values and weights.")
+        return _between_percentiles(given.percentiles, key, parse)
     if given.values and given.mean is None and given.sd is None:
         values = np.array([parse(value, zero_ok=False) for value in given.values], np.float64)
         weights = np.array(given.weights or [1.0] * len(values))
@@ -82,7 +89,7 @@ def _shaped(
             raise InputError(f"{key}: weights needs one number for each of the values, and not only zeros.")
         return lambda rng, size: rng.choice(values, size, p=weights / weights.sum())
     if given.mean is None or given.values or given.weights or (given.sd is None) != (given.shape == "exponential"):
-        raise InputError(f'{key}: give mean and sd, or mean and shape = "exponential", or values.')
+        raise InputError(f'{key}: give mean and sd, or mean and shape = "exponential", or values, or percentiles.')
     mean, sd = parse(given.mean, zero_ok=False), parse(given.sd or 0, zero_ok=True)
     if given.shape == "exponential":
         return lambda rng, size: rng.exponential(mean, size)
@@ -90,3 +97,30 @@ def _shaped(
         return lambda rng, size: rng.normal(mean, sd, size)
     variance = 2 * math.log(math.hypot(1, sd / mean))
     return lambda rng, size: rng.lognormal(math.log(mean) - variance / 2, math.sqrt(variance), size)
+
+
+def _between_percentiles(
+    given: dict[str, Amount], key: str, parse: Callable[..., float]
+) -> Callable[[np.random.Generator, int], NDArray[np.float64]]:
+    try:
+        points = sorted((float(percentile), parse(value, zero_ok=False)) for percentile, value in given.items())
+    except ValueError:
+        points = []
+    ranks, values = np.array(points).reshape(-1, 2).T
+    if not (
+        len(points) > 1 and ranks[0] == 0 and ranks[-1] == 100 and all(np.diff(ranks) > 0) and all(np.diff(values) >= 0)
+    ):
+        raise InputError(f"{key}: percentiles must rise from 0 to 100, like {{ 0 = 10, 50 = 200, 100 = 900 }}.")
+    # One draw from each equal slice of the range, so that even a few hundred draws have these percentiles.
+    return lambda rng, size: at_percentiles(
+        100 * (rng.permutation(size) + rng.random(size)) / max(size, 1), ranks, values
+    )
+
+
+def at_percentiles(wanted: ArrayLike, ranks: ArrayLike, values: ArrayLike) -> NDArray[np.float64]:
+    """Between two known percentiles, values rise by a steady factor, as lengths and pauses tend to."""
+    known = np.asarray(values, np.float64)
+    # Zero has no logarithm, so all values are first lifted by a hundredth of the least other one.
+    lift = known[known > 0].min(initial=math.inf) / 100 if known.any() else 1
+    values_at: NDArray[np.float64] = np.exp(np.interp(np.asarray(wanted), np.asarray(ranks), np.log(known + lift)))
+    return values_at - lift

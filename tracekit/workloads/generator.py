@@ -1,5 +1,6 @@
 """Makes a trace from a workload: how many sessions each group needs for its rate, and when they start."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from tracekit.trace.ids import key_of
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload
 from tracekit.workloads.rows import rows_of
-from tracekit.workloads.sessions import Sessions, check_size, draw_sessions, requests_in
+from tracekit.workloads.sessions import IS_FIRST, PROMPT, Sessions, check_size, draw_sessions, requests_in
 from tracekit.workloads.spec import Group, Workload
 
 _PILOT_REQUESTS = 100_000  # enough to know a session's mean size to about 1%
@@ -67,20 +68,21 @@ def generate(
     spec = replace(spec, groups=[replace(group, **lengths) for group in spec.groups])
     if sessions or duration is not None:
         spec = replace(spec, sessions=sessions, duration=duration)
-    settings = {"seed": str(seed) if abs(seed) >> 63 else seed, "rate": rate, "spec": msgspec.to_builtins(spec)}
     try:
-        rows = _generate(spec, rate, key_of(msgspec.json.encode(settings)))
+        rows, settings = generate_from(spec, rate=rate, seed=seed)
     except InputError as error:
         raise InputError(f"{workload}: {error}") from None
     return rows, {"command": "record", "workload": storable(Path(workload).name), **settings}
 
 
+def generate_from(spec: Workload, *, rate: float | None = None, seed: int = 0) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The rows, and all that decided them."""
+    settings = {"seed": str(seed) if abs(seed) >> 63 else seed, "rate": rate, "spec": msgspec.to_builtins(spec)}
+    return _generate(spec, rate, key_of(msgspec.json.encode(settings))), settings
+
+
 def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:
-    length_ns, profiles = _profiles(spec, rate)
-    plans = [
-        _plan(spec, group, stages, key_of(f"{key} {group.name}"))
-        for group, stages in zip(spec.groups, profiles, strict=True)
-    ]
+    length_ns, plans = _plans(spec, rate, key)
     total = sum(plan.sessions for plan in plans)
     if not spec.sessions:
         check_size(sum(plan.sessions * plan.session_size for plan in plans))
@@ -102,6 +104,14 @@ def _generate(spec: Workload, rate: float | None, key: int) -> pl.DataFrame:
     if spec.stages or any(group.stages for group in spec.groups):
         return rows
     return rows.drop("interarrival_ns").with_columns(pl.col("arrival_ns") - pl.first("arrival_ns"))
+
+
+def _plans(spec: Workload, rate: float | None, key: int) -> tuple[float, list[_Plan]]:
+    length_ns, profiles = _profiles(spec, rate)
+    return length_ns, [
+        _plan(spec, group, stages, key_of(f"{key} {group.name}"))
+        for group, stages in zip(spec.groups, profiles, strict=True)
+    ]
 
 
 def _profiles(spec: Workload, rate: float | None) -> tuple[float, list[list[Ramp]]]:
@@ -146,22 +156,44 @@ def _plan(spec: Workload, group: Group, stages: list[Ramp], key: int) -> _Plan:
 
 def _under_way(spec: Workload, plan: _Plan, length_ns: float) -> Sessions:
     """A slice of traffic that began earlier, so that the rate holds from the first second to the last."""
-    wanted, rate = plan.sessions * plan.session_size, plan.stages[0].rate
-    if plan.session_ns:
-        plan = plan._replace(stages=[Ramp(plan.session_ns, rate, rate), *plan.stages])
+    wanted, plan = plan.sessions * plan.session_size, _begun_earlier(plan)
     check_size(work := plan.sessions * plan.session_size)
     slices = []
     # A few sessions can hold far more or fewer requests than the rate asks for, so a small trace is drawn again.
     for attempt in range(int(np.clip(_PILOT_REQUESTS / (work + 1), 1, _MOST_DRAWS))):
-        steps, prefixes = _started(spec, plan, round(plan.sessions), attempt)
-        # A session that is under way at 0 has only its remaining turns, and no history that a cache would lack.
-        steps = steps.with_columns(pl.col("arrival_ns") - plan.session_ns)
-        steps = steps.filter(pl.col("arrival_ns").is_between(0, round(length_ns), closed="left"))
-        steps = steps.filter(pl.col("caller").is_null() | pl.col("caller").is_in(steps["id"].implode()))
-        slices.append(Sessions(steps, prefixes))
-        if abs(requests_in(plan.group, steps) - wanted) <= max(0.02 * wanted, 1):
+        slices.append(_slice(spec, plan, length_ns, attempt))
+        if abs(requests_in(plan.group, slices[-1].steps) - wanted) <= max(0.02 * wanted, 1):
             break
     return min(slices, key=lambda drawn: abs(requests_in(plan.group, drawn.steps) - wanted))
+
+
+def _begun_earlier(plan: _Plan) -> _Plan:
+    rate = plan.stages[0].rate
+    return plan._replace(stages=[Ramp(plan.session_ns, rate, rate), *plan.stages]) if plan.session_ns else plan
+
+
+def _slice(spec: Workload, plan: _Plan, length_ns: float, attempt: int) -> Sessions:
+    steps, prefixes = _started(spec, plan, round(plan.sessions), attempt)
+    steps = steps.with_columns(pl.col("arrival_ns") - plan.session_ns)
+    if spec.keep_history:
+        steps = steps.with_columns(opening=PROMPT, reply_before=pl.when(~IS_FIRST).then(pl.col("output").shift()))
+    # Otherwise a session that is under way at 0 has only its remaining turns, and no history that a cache would lack.
+    steps = steps.filter(pl.col("arrival_ns").is_between(0, round(length_ns), closed="left"))
+    steps = steps.filter(pl.col("caller").is_null() | pl.col("caller").is_in(steps["id"].implode()))
+    if spec.keep_history:
+        steps = steps.with_columns(pl.first("opening").over("thread"))
+    return Sessions(steps, prefixes)
+
+
+def trial_drawer(spec: Workload, rate: float | None) -> Callable[[Sequence[Group]], list[Sessions]]:
+    """Draws the workload with other lengths in its groups. The luck is the same each time, so only they differ."""
+    length_ns, plans = _plans(spec, rate, key=0)
+
+    def draw(groups: Sequence[Group]) -> list[Sessions]:
+        changed = (plan._replace(group=group) for plan, group in zip(plans, groups, strict=True))
+        return [_slice(spec, _begun_earlier(plan), length_ns, attempt=0) for plan in changed]
+
+    return draw
 
 
 def _started(spec: Workload, plan: _Plan, count: int, attempt: int = 0) -> Sessions:

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from tracekit.trace.history import added_column
-from tracekit.trace.ids import key_of, mix
+from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.nested import nest
 from tracekit.workloads.retrieval import with_retrieval
 from tracekit.workloads.sessions import IS_FIRST, IS_LAST, PROMPT, Sessions
@@ -28,7 +28,7 @@ def rows_of(group: Group, sessions: Sessions, key: int) -> pl.DataFrame:
         input_tokens=PROMPT,
         output_tokens="output",
     )
-    rows = rows.with_columns(_added(steps, sessions.prefixes, key, echoes=waits), api=pl.lit(None, pl.String))
+    rows = rows.with_columns(_added(steps, sessions.prefixes, key, echoes=group.echoes_replies), api=pl.lit(None, pl.String))
     return with_retrieval(group.retrieval, rows, steps, key) if group.retrieval else rows
 
 
@@ -52,13 +52,15 @@ def _added(steps: pl.DataFrame, prefixes: pl.DataFrame, key: int, *, echoes: boo
         tokens=pl.col("output").shift(),
         reply_to="base" if echoes else pl.lit(None, pl.Int64),
     ).filter(steps["base"].is_not_null())
+    history = _history(steps, shared, key)
+    given = shared + np.bincount(history["row"], history["tokens"], steps.height).astype(np.int64)
     own = steps.select(
         "row",
         role=pl.when(pl.col("is_tool") & ~IS_FIRST).then(pl.lit("tool", _ROLE)).otherwise(pl.lit("user", _ROLE)),
         block=mix(ids, key_of(f"{key} messages")),
-        tokens=pl.when(IS_FIRST).then(pl.col("opening") - shared).otherwise("message"),
+        tokens=pl.when(IS_FIRST).then(pl.col("opening") - given).otherwise("message"),
     )
-    messages = pl.concat([prefixes.cast({"role": _ROLE}).drop("thread"), replies, own], how="diagonal")
+    messages = pl.concat([prefixes.cast({"role": _ROLE}).drop("thread"), history, replies, own], how="diagonal")
     messages = messages.sort("row", maintain_order=True)
     return added_column(
         messages_per_row=np.bincount(messages["row"], minlength=steps.height),
@@ -69,3 +71,19 @@ def _added(steps: pl.DataFrame, prefixes: pl.DataFrame, key: int, *, echoes: boo
         block_tokens=messages["tokens"].to_numpy(),
         reply_to=messages["reply_to"],
     )
+
+
+def _history(steps: pl.DataFrame, shared: Ints, key: int) -> pl.DataFrame:
+    """Two messages for the turns that a thread had before the trace began: the last reply, and all before it."""
+    reply = pl.col("reply_before") if "reply_before" in steps.columns else pl.lit(None, pl.Int64)
+    lengths = {"user": pl.col("opening") - shared - reply - pl.col("message"), "assistant": reply}
+    messages = [
+        steps.select(
+            "row",
+            role=pl.lit(role, _ROLE),
+            block=mix(steps["id"].to_numpy(), key_of(f"{key} earlier {role}")),
+            tokens=tokens,
+        ).filter(steps.select(IS_FIRST & reply.is_not_null()).to_series())
+        for role, tokens in lengths.items()
+    ]
+    return pl.concat(messages)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TIME_NS
@@ -94,6 +95,8 @@ def _threads(spec: Conversation, service: Service, count: int, rng: np.random.Ge
     pause[is_tool] = times(spec.tool_time, "tool_time")(rng, is_tool.sum())
     output = counts(spec.output_tokens, "output_tokens")(rng, size)
     first = np.searchsorted(thread, np.arange(count))
+    if spec.first_message_tokens is not None:
+        message[first] = counts(spec.first_message_tokens, "first_message_tokens")(rng, count)
     prefixes, opening = _openings(spec, message[first], output[first], rng, key)
     output = output.clip(max=spec.context_limit - 1)
     steps = pl.DataFrame(
@@ -118,8 +121,11 @@ def _openings(
         popularity = np.arange(1.0, pool.count + 1) ** -pool.skew
         own_rng = np.random.default_rng(key_of(f"{key} {number}") % 2**63)  # a text is as long in every draw
         picks = rng.choice(pool.count, (count, pool.picks), p=popularity / popularity.sum())
+        texts = pool.count
+        if pool.uses:
+            picks, texts = _replaced(picks, pool.uses * pool.count, own_rng.random(pool.count))
         picked[:, level : level + pool.picks] = picks
-        lengths[:, level : level + pool.picks] = counts(pool.tokens, "tokens")(own_rng, pool.count)[picks]
+        lengths[:, level : level + pool.picks] = counts(pool.tokens, "tokens")(own_rng, texts)[picks]
         level += pool.picks
     natural = lengths.sum(axis=1) + message
     wanted = natural if spec.input_tokens is None else counts(spec.input_tokens, "input_tokens")(rng, count)
@@ -140,3 +146,13 @@ def _openings(
     role = pl.Series(roles, dtype=pl.String).gather(levels)
     prefixes = {"thread": thread, "role": role, "block": blocks[thread, levels], "tokens": lengths[thread, levels]}
     return pl.DataFrame(prefixes), opening
+
+
+def _replaced(picks: Ints, lifetime: float, ages: NDArray[np.float64]) -> tuple[Ints, int]:
+    """The texts that picks from a pool get, and their number, if each is replaced after `lifetime` picks of any.
+
+    Threads are in order of their start. `ages` says how far through its life each text is at first.
+    """
+    generation = (np.arange(picks.size).reshape(picks.shape) / lifetime + ages[picks]).astype(np.int64)
+    texts, numbers = np.unique(generation * len(ages) + picks, return_inverse=True)
+    return numbers.reshape(picks.shape), len(texts)

@@ -59,6 +59,12 @@ class Prefix(_Table, frozen=True):
     skew: Annotated[float, Meta(ge=0, le=20, description="The nth text is picked in proportion to 1/n^skew.")] = 0.0
     picks: Annotated[int, Meta(ge=1, le=100, description="How many of them one session takes.")] = 1
     role: Literal["system", "user"] = "system"
+    uses: (
+        Annotated[
+            float, Meta(ge=0.01, le=1e9, description="A text is replaced by a new one after about so many picks.")
+        ]
+        | None
+    ) = None
 
     def _check(self) -> None:
         counts(self.tokens, "tokens")
@@ -67,6 +73,7 @@ class Prefix(_Table, frozen=True):
 class Conversation(_Table, frozen=True):
     turns: Annotated[Distribution, _about("The user's messages in a session.")] = 1
     message_tokens: Annotated[Distribution, _about("The length of each of those messages.")] = 100
+    first_message_tokens: Annotated[Distribution | None, _about("The first of them, where it differs.")] = None
     input_tokens: Annotated[Distribution | None, _about("Sets the whole first prompt, prefixes included.")] = None
     output_tokens: Annotated[Distribution, _about("The length of each reply.")] = 100
     think_time: Annotated[Distribution, _about("From a reply's end to the user's next message.")] = 0
@@ -80,7 +87,7 @@ class Conversation(_Table, frozen=True):
     model: str | None = None
 
     def _check(self) -> None:
-        for key in ("turns", "message_tokens", "input_tokens", "output_tokens", "tool_tokens"):
+        for key in ("turns", "message_tokens", "first_message_tokens", "input_tokens", "output_tokens", "tool_tokens"):
             if (given := getattr(self, key)) is not None:
                 counts(given, key)
         counts(self.tool_calls, "tool_calls", least=0)
@@ -133,8 +140,15 @@ class Group(Conversation, frozen=True, kw_only=True):
     pattern: Annotated[
         Literal["sequential", "independent"], _about("Each request after the one before ends, or each on the clock.")
     ] = "sequential"
+    live_replies: Annotated[
+        bool, _about("Whether history holds the server's own replies, which its cache has, or other text.")
+    ] = True
     subagents: Subagents | None = None
     retrieval: Retrieval | None = None
+
+    @property
+    def echoes_replies(self) -> bool:
+        return self.live_replies and self.pattern == "sequential"
 
     def _check(self) -> None:
         super()._check()
@@ -153,6 +167,9 @@ class Workload(_Table, frozen=True):
     duration: Annotated[Amount | None, _about("The trace's length. Stages are stretched to it.")] = None
     sessions: Annotated[int, Meta(ge=1, le=MAX_REQUESTS, description="This many whole sessions.")] | None = None
     service: Service = field(default_factory=Service)
+    keep_history: Annotated[
+        bool, _about("Sessions under way at the start have the history of their earlier turns.")
+    ] = False
 
     def _check(self) -> None:
         if self.duration is not None:
