@@ -90,7 +90,9 @@ def test_one_request_is_too_few():
 
 
 def test_draws_have_the_percentiles_given():
-    drawn = counts(Spread(percentiles={"0": 10, "50": 100, "90": 1000, "100": 1000}), "x")(np.random.default_rng(0), 400)
+    drawn = counts(Spread(percentiles={"0": 10, "50": 100, "90": 1000, "100": 1000}), "x")(
+        np.random.default_rng(0), 400
+    )
     assert np.percentile(drawn, [25, 50, 70, 95]) == pytest.approx([32, 100, 316, 1000], rel=0.03)
     with pytest.raises(InputError, match="rise from 0 to 100"):
         counts(Spread(percentiles={"50": 100, "90": 1000}), "x")

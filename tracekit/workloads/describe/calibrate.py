@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 from msgspec.structs import replace
-from scipy.optimize import least_squares
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TOKENS
@@ -73,7 +72,9 @@ def _least_errors(errors: Callable[[Floats], Floats], size: int) -> Floats:
         step = -_STEP if round_ % 2 else _STEP  # near a jump, the slope on one side misleads
         slopes = np.column_stack([(errors(best + step * unit) - here) / step for unit in np.eye(size)])
         move = np.linalg.lstsq(slopes, -here)[0]
-        tried = [(errors(point), point) for point in ((best + part * move).clip(-bound, bound) for part in (1, 0.5, 0.2))]
+        tried = [
+            (errors(point), point) for point in ((best + part * move).clip(-bound, bound) for part in (1, 0.5, 0.2))
+        ]
         here, best = min([(here, best), *tried], key=lambda pair: float(np.linalg.norm(pair[0])))
     return best
 

@@ -93,9 +93,7 @@ def _warnings(made: KeyFigures, wanted: KeyFigures, sessions: int) -> list[str]:
     if math.isnan(wanted.output_p50):
         warnings.append("The trace has no output lengths, so replies have the default length. Set output_tokens.")
     if sessions < _FEW_SESSIONS:
-        warnings.append(
-            f"The trace has under {_FEW_SESSIONS} conversations, which may not be typical of more."
-        )
+        warnings.append(f"The trace has under {_FEW_SESSIONS} conversations, which may not be typical of more.")
     return warnings
 
 

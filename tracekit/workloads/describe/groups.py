@@ -63,7 +63,9 @@ def _named(requests: pl.DataFrame, *, by_opening: bool) -> pl.DataFrame:
     sessions = sessions.with_columns(rank=pl.struct(-pl.col("size"), "earliest").rank("dense"))
     # The last number takes all the small groups. If even together they are too small, they join the one before.
     is_large = (pl.col("size") >= _FEWEST_REQUESTS) & (pl.col("rank") <= _MOST_GROUPS)
-    last = is_large.cast(pl.UInt32).mul(pl.col("rank")).max() + (pl.col("requests").filter(~is_large).sum() >= _FEWEST_REQUESTS)
+    last = is_large.cast(pl.UInt32).mul(pl.col("rank")).max() + (
+        pl.col("requests").filter(~is_large).sum() >= _FEWEST_REQUESTS
+    )
     sessions = sessions.with_columns(name=pl.format("group-{}", pl.min_horizontal("rank", last).clip(1)))
     # Sessions that reuse a document are unlike the others in length too, so they are a group of their own.
     reusing = pl.sum("reuses").over("name")
