@@ -12,7 +12,9 @@ def test_a_twin_of_one_run_predicts_another(engine_url, tmp_path):
 
     seen = trace("seen", workload="chat", rate=4, input_tokens="200..2500", seed=1)
     unseen = trace("unseen", workload="chat", rate=3, input_tokens="800..1600", turns=1, seed=2)
-    fitted = tracekit.fit(tracekit.replay(seen, url=engine_url, output=tmp_path / "seen"), output=tmp_path / "twin.json")
+    fitted = tracekit.fit(
+        tracekit.replay(seen, url=engine_url, output=tmp_path / "seen"), output=tmp_path / "twin.json"
+    )
     twin = read_twin(fitted)
     assert twin.engine.prefill_first == (twin.server == "sglang")
     assert twin.sources["cache_tokens"] == "server"

@@ -8,7 +8,8 @@ import pytest
 import tracekit
 from tracekit.common.errors import InputError
 from tracekit.trace.read import read_trace
-from tracekit.workloads import generate
+from tracekit.workloads import generate, generator
+from tracekit.workloads.describe import calibrate, description, groups
 from tracekit.workloads.distributions import Spread, counts
 
 TWO_TENANTS = """
@@ -44,6 +45,14 @@ def made(tmp_path):
     return make
 
 
+@pytest.fixture(autouse=True)
+def small_trials(monkeypatch, request):
+    if not request.node.get_closest_marker("rig"):
+        monkeypatch.setattr(description, "_SETTLED_SESSIONS", 200)
+        monkeypatch.setattr(description, "_SETTLED_REQUESTS", 2000)
+        monkeypatch.setattr(generator, "_PILOT_REQUESTS", 5000)
+
+
 def assert_alike(again, trace):
     got, wanted = tracekit.inspect(again), tracekit.inspect(trace)
     assert got["requests_per_s"] == pytest.approx(wanted["requests_per_s"], rel=0.1)
@@ -55,14 +64,14 @@ def assert_alike(again, trace):
 
 def test_the_printed_workload_finds_what_made_the_trace_and_names_nothing(made):
     trace = made(TWO_TENANTS)
-    description = tracekit.workload_of(trace)
-    assert "acme" not in description.text and description.warnings == []
-    chat, sorting = tomllib.loads(description.text)["groups"]
+    described = tracekit.workload_of(trace)
+    assert "acme" not in described.text and described.warnings == []
+    chat, sorting = tomllib.loads(described.text)["groups"]
     assert (chat["share"], sorting["share"]) == pytest.approx((75, 25), abs=2)
     assert chat["prefixes"][0]["count"] == 3 and chat["prefixes"][0]["tokens"] == pytest.approx(600, rel=0.1)
     assert "burstiness" not in chat and sorting["burstiness"] == pytest.approx(3, rel=0.25)
     assert float(chat["think_time"]["percentiles"]["50"].removesuffix("s")) == pytest.approx(3.6, rel=0.1)
-    assert_alike(made(description.text, seed=5), trace)
+    assert_alike(made(described.text, seed=5), trace)
 
 
 def test_an_outliers_length_is_not_in_the_file():
@@ -72,16 +81,26 @@ def test_an_outliers_length_is_not_in_the_file():
     assert 800 < max(numbers) < 100_000
 
 
-def test_a_trace_that_cannot_be_described_is_said_to_be_so():
-    # No turn carries the long reply before it, and the generator's turns always do.
+def thinking_chats():
+    """No turn carries the long reply before it."""
     ids = np.arange(400)
     blocks = [[{"role": "user", "blocks": [{"id": int(id_), "tokens": 100}]}] for id_ in ids]
-    trace = pl.DataFrame({"id": ids, "arrival_ns": ids * 10**9, "added": blocks, "output_tokens": 5000}).with_columns(
+    return pl.DataFrame({"id": ids, "arrival_ns": ids * 10**9, "added": blocks, "output_tokens": 5000}).with_columns(
         base=pl.when(pl.col("id") % 10 > 0).then(pl.col("id") - 1), input_tokens=(pl.col("id") % 10 + 1) * 100
     )
-    description = tracekit.workload_of(trace)
-    assert "does not describe the trace well" in description.warnings[0]
-    assert "does not describe the trace well" in description.text
+
+
+def test_replies_that_do_not_stay_in_the_history_are_described(made):
+    assert_alike(made(tracekit.workload_of(thinking_chats()).text), thinking_chats())
+
+
+def test_a_description_that_misses_says_in_what(monkeypatch):
+    monkeypatch.setattr(groups, "_SHORT_TURNS", 1)  # so that it takes the one turn that keeps its reply for the rule
+    monkeypatch.setattr(calibrate, "_MOST_ROUNDS", 0)
+    trace = thinking_chats().with_columns(output_tokens=pl.when(pl.col("id") == 0).then(50).otherwise(5000))
+    described = tracekit.workload_of(trace)
+    assert "does not describe the trace well" in described.text
+    assert "input p50, input p90" in described.warnings[0] and "output" not in described.warnings[0]
 
 
 def test_one_request_is_too_few():

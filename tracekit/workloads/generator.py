@@ -176,7 +176,7 @@ def _slice(spec: Workload, plan: _Plan, length_ns: float, attempt: int) -> Sessi
     steps, prefixes = _started(spec, plan, round(plan.sessions), attempt)
     steps = steps.with_columns(pl.col("arrival_ns") - plan.session_ns)
     if spec.keep_history:
-        steps = steps.with_columns(opening=PROMPT, reply_before=pl.when(~IS_FIRST).then(pl.col("output").shift()))
+        steps = steps.with_columns(opening=PROMPT, reply_before=pl.when(~IS_FIRST).then(pl.col("kept").shift()))
     # Otherwise a session that is under way at 0 has only its remaining turns, and no history that a cache would lack.
     steps = steps.filter(pl.col("arrival_ns").is_between(0, round(length_ns), closed="left"))
     steps = steps.filter(pl.col("caller").is_null() | pl.col("caller").is_in(steps["id"].implode()))

@@ -49,8 +49,8 @@ def _added(steps: pl.DataFrame, prefixes: pl.DataFrame, key: int, *, echoes: boo
         "row",
         role=pl.lit("assistant", _ROLE),
         block=mix(ids, key_of(f"{key} replies")),
-        tokens=pl.col("output").shift(),
-        reply_to="base" if echoes else pl.lit(None, pl.Int64),
+        tokens=pl.col("kept").shift(),
+        reply_to=pl.when(echoes & (pl.col("kept") == pl.col("output")).shift()).then("base"),
     ).filter(steps["base"].is_not_null())
     history = _history(steps, shared, key)
     given = shared + np.bincount(history["row"], history["tokens"], steps.height).astype(np.int64)

@@ -21,7 +21,7 @@ IS_FIRST = pl.col("thread").ne_missing(pl.col("thread").shift())
 IS_LAST = pl.col("thread").ne_missing(pl.col("thread").shift(-1))
 IS_ASKED = ~pl.col("is_tool") & pl.col("caller").is_null()  # a step that answers the user's own message
 PROMPT = pl.col("opening") + (
-    pl.when(IS_FIRST).then(0).otherwise(pl.col("output").shift() + pl.col("message")).cum_sum().over("thread")
+    pl.when(IS_FIRST).then(0).otherwise(pl.col("kept").shift() + pl.col("message")).cum_sum().over("thread")
 )
 
 
@@ -103,6 +103,7 @@ def _threads(spec: Conversation, service: Service, count: int, rng: np.random.Ge
         {"thread": thread, "is_tool": is_tool, "message": message, "output": output, "pause_ns": pause}
     ).with_columns(
         opening=opening[thread],
+        kept=np.ceil(output * spec.reply_kept).astype(np.int64).clip(min=1),
         service_ns=parse_time(service.ttft, "ttft") + parse_time(service.tpot, "tpot", zero_ok=True) * (output - 1),
         model=pl.lit(spec.model, pl.String),
     )

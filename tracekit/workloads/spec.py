@@ -76,6 +76,9 @@ class Conversation(_Table, frozen=True):
     first_message_tokens: Annotated[Distribution | None, _about("The first of them, where it differs.")] = None
     input_tokens: Annotated[Distribution | None, _about("Sets the whole first prompt, prefixes included.")] = None
     output_tokens: Annotated[Distribution, _about("The length of each reply.")] = 100
+    reply_kept: Annotated[
+        float, Meta(ge=0, le=1, description="The share of a reply that stays in the history, as reasoning does not.")
+    ] = 1.0
     think_time: Annotated[Distribution, _about("From a reply's end to the user's next message.")] = 0
     tool_calls: Annotated[Distribution, _about("The further requests in a turn, each with a tool's result.")] = 0
     tool_tokens: Annotated[Distribution, _about("The length of a tool's result.")] = 100

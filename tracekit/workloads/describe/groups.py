@@ -25,6 +25,7 @@ _STAGES, _FEWEST_STAGED_STARTS = 12, 1000
 _CHI_SQUARED_999 = 31.3  # with one degree of freedom fewer than the stages
 _NOTABLE_SHARE = 0.002  # of all prompt tokens; openings that give fewer hits than this are not described
 _LASTING_HIT_SHARE = 0.97  # a text that is found this often is as good as never replaced
+_SHORT_TURNS = 0.2  # if this many turns grow by less than the reply before them, replies are not kept whole
 _HEADROOM = 1.05  # over the longest request, so that the limit is not that request's own length
 
 _IS_LEAD = pl.col("thread") == pl.col("lead")
@@ -126,7 +127,9 @@ def _conversation(rows: pl.DataFrame, outputs: pl.Series) -> dict[str, Any]:
         keys["output_tokens"] = table_of(outputs.clip(1))
     if later.height:
         growth = later["prompt_tokens"] - later["previous_prompt_tokens"]
-        keys["message_tokens"] = table_of((growth - later["previous_output_tokens"].fill_null(0)).clip(1))
+        reply = later["previous_output_tokens"].fill_null(0)
+        keys["reply_kept"] = kept = round(min((growth / reply.clip(1)).quantile(_SHORT_TURNS) or 0, 1.0), 2)
+        keys["message_tokens"] = table_of((growth - kept * reply).clip(1))
         keys["think_time"] = table_of(later["pause_ns"].fill_null(0), as_time)
         longest = rows.select((pl.col("prompt_tokens") + pl.col("output_tokens").fill_null(0)).max()).item()
         keys["context_limit"] = int(min(rounded(_HEADROOM * longest + 2, digits=2), MAX_TOKENS))
