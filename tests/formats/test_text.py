@@ -142,7 +142,12 @@ def test_litellm_links_by_content_and_drops_the_gateways_secrets(imported):
             "proxy_server_request": json.dumps(body if messages else {}),
         }
 
-    rows = [spend(0, [ASK]), spend(1, [ASK, ANSWER, AGAIN], first_token="01"), spend(2, [], "amoderation"), spend(3, [])]
+    rows = [
+        spend(0, [ASK]),
+        spend(1, [ASK, ANSWER, AGAIN], first_token="01"),
+        spend(2, [], "amoderation"),
+        spend(3, []),
+    ]
     trace, summary = imported(rows)
     assert summary.formats == ["litellm"]
     assert trace.select("parents", "think_ns", "ttft_ns", "input_tokens", "model").rows() == [

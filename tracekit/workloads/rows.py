@@ -28,7 +28,9 @@ def rows_of(group: Group, sessions: Sessions, key: int) -> pl.DataFrame:
         input_tokens=PROMPT,
         output_tokens="output",
     )
-    rows = rows.with_columns(_added(steps, sessions.prefixes, key, echoes=group.echoes_replies), api=pl.lit(None, pl.String))
+    rows = rows.with_columns(
+        _added(steps, sessions.prefixes, key, echoes=group.echoes_replies), api=pl.lit(None, pl.String)
+    )
     return with_retrieval(group.retrieval, rows, steps, key) if group.retrieval else rows
 
 

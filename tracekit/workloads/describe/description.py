@@ -14,6 +14,7 @@ from tracekit.common.limits import MAX_TIME_NS
 from tracekit.common.units import MS, SECOND
 from tracekit.content.stats import scan
 from tracekit.trace.read import Trace
+from tracekit.wire.apis import BATCH_APIS
 from tracekit.workloads.describe.calibrate import calibrated
 from tracekit.workloads.describe.figures import LABELS, KeyFigures, key_figures, misses
 from tracekit.workloads.describe.groups import measured_workload
@@ -53,8 +54,12 @@ class WorkloadDescription:
 
 def describe_workload(trace: Trace) -> WorkloadDescription:
     requests = read_threads(trace)
+    is_batch = requests["api"].is_in(BATCH_APIS)
+    requests = requests.filter(~is_batch)
     if requests.height < 2:
-        raise InputError(f"{trace.name} has too few requests of a known length to describe. It needs at least two.")
+        raise InputError(
+            f"{trace.name} has too few generating requests of a known length to describe. It needs at least two."
+        )
     duration_ns = trace.duration_ns if trace.duration_ns >= MS else SECOND  # a batch, whose requests come at once
     wanted, sessions = key_figures(requests, duration_ns), requests["lead"].n_unique()
     laps = max(_SETTLED_SESSIONS / sessions, _SETTLED_REQUESTS / requests.height)
@@ -70,6 +75,8 @@ def describe_workload(trace: Trace) -> WorkloadDescription:
             break
     _, text, made = min(attempts)
     warnings = _warnings(made, wanted, sessions)
+    if is_batch.any():
+        warnings.append(f"It leaves out the trace's {is_batch.sum():,} embedding and rerank requests.")
     return WorkloadDescription(_heading(made, wanted, laps, warnings) + text, wanted, made, warnings)
 
 
