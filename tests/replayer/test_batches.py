@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 import tracekit
+from tests.replayer.scripted import Scripted
 from tracekit.common.errors import InputError
 from tracekit.jobs.serve import simulated_server
 from tracekit.trace.read import read_trace
@@ -107,3 +108,13 @@ def test_a_url_that_cannot_serve_is_refused(tmp_path, sim_url):
         ):
             with pytest.raises(InputError, match=why):
                 replayed(trace, tmp_path / "run", url=urls)
+
+
+def test_a_server_for_chat_alone_gets_the_rest_and_the_run_says_so(tmp_path):
+    def only_chat(call):
+        return call.answer() if call.path == "/v1/chat/completions" else call.json({"error": "no route"}, 404)
+
+    with Scripted(only_chat, probe_script=only_chat) as server:
+        run, report = replayed(generate("rag", sessions=2, output_tokens=2)[0], tmp_path / "run", url=server.url)
+    assert run.select("api", "status").rows() == [("chat", "ok")] * 2
+    assert "2 rerank requests (--url rerank=URL sends those)" in str(report.to_dict()["notes"])
