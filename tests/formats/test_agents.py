@@ -119,6 +119,12 @@ def test_openinference_spans_give_their_messages_and_a_chain_is_no_call(imported
     assert json.loads(trace["added"][0][0]["json"]) == {"role": "user", "content": "Hello"}
 
 
+def test_an_embeddings_span_is_a_call_that_the_answer_waits_for_and_does_not_continue(imported):
+    calls = [{"gen_ai.operation.name": name, "gen_ai.usage.input_tokens": 9} for name in ("embeddings", "chat")]
+    trace, _ = imported([span(0, 0, **calls[0]), span(1, 5, **calls[1])])
+    assert trace.select("api", "parents", "base").rows() == [("embeddings", [], None), ("chat", [0], None)]
+
+
 def test_spans_with_one_response_id_are_one_call_only_if_they_overlap(imported):
     call = {"gen_ai.usage.input_tokens": 9, "gen_ai.response.id": "chatcmpl-7"}
     trace, _ = imported([span(0, 0, **call), span(1, 0, **call), span(2, 5, **call, **{"error.type": "429"})])

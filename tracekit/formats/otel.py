@@ -11,7 +11,7 @@ from tracekit.common.jsonio import Json
 from tracekit.common.units import US
 from tracekit.formats.ingest.calls import linked, unix_ns
 from tracekit.formats.ingest.source import Source
-from tracekit.formats.ingest.spans import INPUT_TOKENS, SESSIONS, call_of, first_of
+from tracekit.formats.ingest.spans import BATCH_OPERATIONS, INPUT_TOKENS, OPERATIONS, SESSIONS, call_of, first_of
 from tracekit.formats.openinference import as_gen_ai
 from tracekit.link.linker import Call
 from tracekit.wire.reply import string
@@ -87,8 +87,9 @@ def _untyped(value: Any) -> Any:
 
 
 def _is_call(span: _Span) -> bool:
-    if operation := first_of(span.attributes, "gen_ai.operation.name", "llm.request.type"):
-        return operation in _GENERATING
+    if operation := first_of(span.attributes, *OPERATIONS):
+        is_counted = first_of(span.attributes, *INPUT_TOKENS) is not None
+        return operation in _GENERATING or (string(operation) in BATCH_OPERATIONS and is_counted)
     return first_of(span.attributes, *INPUT_TOKENS, "gen_ai.input.messages", "gen_ai.prompt.0.content") is not None
 
 

@@ -9,10 +9,14 @@ from tracekit.formats.ingest.cells import status_of
 from tracekit.formats.ingest.source import Seconds, Source, Tokens
 from tracekit.formats.ingest.span_messages import body_of, reply_of
 from tracekit.link.linker import Call
+from tracekit.wire.apis import DEFAULT_API
+from tracekit.wire.apis.batches import Embeddings, Rerank
 from tracekit.wire.reply import string
 from tracekit.wire.tokens import settled
 
 INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
+OPERATIONS = ("gen_ai.operation.name", "llm.request.type")
+BATCH_OPERATIONS = {"embeddings": Embeddings.name, "embedding": Embeddings.name, "rerank": Rerank.name}
 SESSIONS = ("gen_ai.conversation.id", "session.id", "exgentic.session.id")
 _OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")
 _CACHE_READS = ("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens")
@@ -34,7 +38,8 @@ def call_of(
     counts = settled(prompt, output, cached, cache_written=written)
     source.count("prompt counts that left out the cache, added up", (counts.input or 0) > (prompt or 0))
     body = body_of(attributes)
-    if not holds_the_prompt(body, counts.input):
+    batch_api = BATCH_OPERATIONS.get(string(first_of(attributes, *OPERATIONS)))  # a span has no place for its texts
+    if batch_api or not holds_the_prompt(body, counts.input):
         body = {"model": body.get("model")}
     start_ns, end_ns = times
     if end_ns is not None and end_ns < start_ns:
@@ -42,6 +47,7 @@ def call_of(
         end_ns = None
     ttft_s = source.convert(first_of(attributes, *_TTFT), Seconds | None, at)
     return Call(
+        api=batch_api or DEFAULT_API.name,
         body=body,
         reply=reply_of(attributes),
         start_ns=start_ns,
