@@ -120,6 +120,7 @@ def _unexplained(run: Run, steps: Steps, requests: int) -> Explained:
     counts = dict(steps.requests["replica"].value_counts().iter_rows())
     figures: ExplainFigures = {
         "run": str(run.path),
+        "predicted": run.info.prediction is not None,
         "from_s": None,
         "to_s": None,
         "request": None,

@@ -66,6 +66,7 @@ class WhySlow(TypedDict):
 
 class ExplainFigures(WhySlow):
     run: str
+    predicted: bool
     from_s: float | None
     to_s: float | None
     request: int | None

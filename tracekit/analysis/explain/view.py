@@ -47,9 +47,10 @@ def cause_list(causes: list[CauseShare]) -> str:
 
 def _title(figures: ExplainFigures) -> str:
     start, end = figures["from_s"], figures["to_s"]
+    name = figures["run"] + (", predicted" if figures["predicted"] else "")
     if start is None and end is None:
-        return figures["run"]
-    return f"{figures['run']}, from {moment(start or 0)} to {'the end' if end is None else moment(end)}"
+        return name
+    return f"{name}, from {moment(start or 0)} to {'the end' if end is None else moment(end)}"
 
 
 def _headline(figures: ExplainFigures) -> Line:
