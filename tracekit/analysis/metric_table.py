@@ -167,6 +167,7 @@ _TABLE: tuple[Metric, ...] = (
     Latency("slip", "Slip", metrics.slip_ms(), judged=False),
     Latency("read_delay", "Read delay", metrics.read_delay_ms(), per="chunk", judged=False),
     Share("error_rate", "errors", pl.when(_has_outcome).then(metrics.is_lost()), _has_outcome, "lower"),
+    Share("invalid_rate", "invalid replies", ~pl.col("valid"), pl.col("valid").is_not_null(), "lower"),
     _hits("cache_hit_ratio", "hit ratio", seen_hits("cached_tokens", "input_tokens"), judged=True),
     _hits("ideal_hit_ratio", "ideal hit ratio", ideal_hits("ideal_cached_tokens", "asked_input_tokens")),
     _hits("recorded_hit_ratio", "recorded hit ratio", seen_hits("recorded_cached_tokens", "asked_input_tokens")),

@@ -23,6 +23,7 @@ from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server
 from tracekit.jobs.twin import TwinReplay
+from tracekit.replayer.checks.run import check_replies
 from tracekit.replayer.driver.control import Driver
 from tracekit.replayer.driver.feed import Feed, Selection
 from tracekit.replayer.driver.launch import LocalWorker, Worker
@@ -260,6 +261,8 @@ class _Job:
             Driver(workers, plan, feed, writer, info).run(watch)
         with suppress(OSError):  # with no room to merge them, the small parts serve as well
             writer.merge_parts()
+        if info.ended not in ("disk_full", "bad_trace"):
+            check_replies(folder, self.survey.trace, self.target.extra_body)
         return info.ended
 
     @contextmanager

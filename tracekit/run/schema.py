@@ -59,6 +59,12 @@ REQUESTS = pa.schema(
         column("output_chunks", _INT, "Chunks that carried output."),
         column("merged_chunks", _INT, "Output chunks that got a later chunk's stamp because the client read late."),
         column("flagged", _BOOL, "Its first or last token's time is only an upper bound, or a pause held it back."),
+        column("valid", _BOOL, "Whether the reply passed its checks. Null if it was not checked."),
+        column("invalid_kind", _TEXT, "The check that it failed."),
+        column("finish", _TEXT, "Of a checked reply: stop, length, tool_calls or refusal, in every API."),
+        column("tool", _TEXT, "Of a checked reply: the tools that it called. Null if none was offered."),
+        column("recorded_finish", _TEXT, "The same as finish, of the recorded reply."),
+        column("recorded_tool", _TEXT, "The same as tool, of the recorded reply."),
     ]
 )
 

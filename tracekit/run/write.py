@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -86,6 +87,15 @@ class RunWriter:
             merged.rename(parts)
             shutil.rmtree(old)
         pa.default_memory_pool().release_unused()  # the report comes next, and allocates elsewhere
+
+
+def update_requests(folder: Path, columns: pl.DataFrame) -> None:
+    """Fill in some columns of a finished run's requests, by `id`."""
+    for part in sorted((folder / "requests").glob("part-*.parquet")):
+        rows = pl.scan_parquet(part, glob=False).drop(columns.drop("id").columns)
+        rows = rows.join(columns.lazy(), on="id", how="left", maintain_order="left").select(TABLES["requests"].names)
+        with whole_file(part) as partial:
+            rows.sink_parquet(partial, row_group_size=_MERGED_GROUP_ROWS)
 
 
 def _concatenate(parts: list[Path], output: Path, schema: pa.Schema) -> None:

@@ -24,6 +24,7 @@ from tracekit.analysis.compare.sides import WHOLE_ENDINGS, Paired, Side, pair, s
 from tracekit.analysis.compare.verdict import MEDIANS, Changes, verdict_on, verdict_words, without_small_gains
 from tracekit.analysis.explain.changes import CauseChange, cause_changes
 from tracekit.analysis.metric_table import COSTS, JUDGED, RATES, SHARES, Latency
+from tracekit.analysis.replies import agreements
 
 LABELS = ascii_uppercase
 
@@ -36,6 +37,7 @@ class _Measured:
     """One side's figures, over all paired requests and in each group."""
 
     side: Side
+    paired: list[pl.DataFrame]
     conduct: Conduct
     estimates: Estimates
     groups: dict[str, tuple[int, Estimates]]
@@ -55,6 +57,7 @@ def compare_sides(
     baseline, *others = (
         _Measured(
             side,
+            paired[at],
             conduct_of(side, LABELS[at], paired[at]),
             _estimates(side, paired[at], figures),
             {label: (rows[0][0].height, _estimates(side, rows[at], MEDIANS)) for label, rows in groups.items()},
@@ -132,6 +135,7 @@ def _against(
         "floor": least,
         "figures": _described(judged(changes)),
         "causes": None if verdict == "no real difference" else _causes(baseline.side, other.side),
+        "agreement": agreements(baseline.paired, other.paired),
         "remarks": [cast(RemarkFigures, asdict(remark)) for remark in remarks],
         "groups": [
             {

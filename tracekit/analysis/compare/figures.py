@@ -4,6 +4,7 @@ from typing import Literal, TypedDict
 
 from tracekit.analysis.compare.changes import Word
 from tracekit.analysis.explain.changes import CauseChange
+from tracekit.analysis.replies import Agreements
 
 ComparisonWord = Literal["better", "worse", "mixed", "no real difference", "cannot tell"]
 
@@ -46,6 +47,7 @@ class SideComparison(TypedDict):
     floor: float
     figures: dict[str, ChangeFigures]
     causes: list[CauseChange] | None  # None where the engine's steps cannot be seen, or nothing changed to explain
+    agreement: Agreements
     remarks: list[RemarkFigures]
     groups: list[GroupChanges]
     gates: list[GateFigures]

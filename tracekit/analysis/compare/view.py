@@ -8,6 +8,7 @@ from tracekit.analysis.compare.verdict import MEDIANS, signed
 from tracekit.analysis.explain.changes import changes_words
 from tracekit.analysis.metric_table import Latency, Share
 from tracekit.analysis.render.view import Cell, Line, Table, Tone, View, counted, percent
+from tracekit.analysis.replies import agreement_lines
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "mixed": "warn"}
 
@@ -33,6 +34,7 @@ def _verdict(comparison: SideComparison) -> Iterator[Line]:
     yield Line("Verdict", comparison["words"], _TONES.get(comparison["verdict"], "plain"))
     if comparison["causes"]:
         yield Line("Why", changes_words(comparison["causes"]))
+    yield from agreement_lines(comparison["agreement"])
     for gate in comparison["gates"]:
         change = comparison["figures"].get(gate["figure"])
         if gate["known"] and change and change["change"] is not None:

@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 from tracekit.analysis.explain.figures import WhySlow
 from tracekit.analysis.intervals import Distribution
 from tracekit.analysis.pace import Speedup
+from tracekit.analysis.replies import ReplyFigures
 from tracekit.analysis.report.prediction import Prediction
 from tracekit.analysis.slo import SloFigures
 from tracekit.analysis.verdict.workload import WorkloadFigures
@@ -53,6 +54,7 @@ class Latencies(RequestLatencies):
 
 class Shares(TypedDict):
     error_rate: float | None
+    invalid_rate: float | None
     cache_hit_ratio: float | None
     ideal_hit_ratio: float | None
     recorded_hit_ratio: float | None
@@ -155,6 +157,7 @@ class ReportFigures(Latencies, Shares):
     load: dict[str, Any]  # the fields of verdict.load.LoadVerdict
     client: dict[str, Any]  # the fields of verdict.client.ClientVerdict
     why_slow: WhySlow
+    replies: ReplyFigures
     steady_state: SteadyState | None
     slos: list[SloFigures]
     goodput: Goodput | None

@@ -13,6 +13,7 @@ from tracekit.analysis.groups import split
 from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, intervals_hold, sample_of
 from tracekit.analysis.metric_table import COSTS, JUDGED, LATENCIES, SHARES, Hardware, Latency
 from tracekit.analysis.phases import Span, spans
+from tracekit.analysis.replies import reply_figures
 from tracekit.analysis.report.figures import (
     Costs,
     FailureKind,
@@ -101,6 +102,7 @@ def summarize(
         "server": _server(run.server, measured) if seconds else None,
         "load": asdict(load),
         "client": asdict(client),
+        "replies": reply_figures(measured),
         "why_slow": why_slow(run, requests),
         "steady_state": _steady_state(ok, load.steady, gpus) if load.steady else None,
         "slos": [result.to_json() for result in slo_results],

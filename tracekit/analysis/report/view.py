@@ -7,6 +7,7 @@ from typing import Any
 from tracekit.analysis.explain.view import why_slow_line
 from tracekit.analysis.metric_table import COSTS
 from tracekit.analysis.render.view import Line, Table, Tone, View, counted, moment, number, percent, price, stretch
+from tracekit.analysis.replies import reply_lines
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
 from tracekit.analysis.report.prediction import prediction_lines
 from tracekit.analysis.report.tables import group_table, latency_tables
@@ -29,6 +30,7 @@ def report_view(info: RunInfo, figures: ReportFigures, *, quote_errors: bool = T
         *map(_slo, figures["slos"]),
         *(Line("note", note["text"], "warn") for note in figures["notes"]),
         *_requests(figures, quote_errors),
+        *reply_lines(figures["replies"]),
     ]
     if figures["requests"]["ok"]:
         parts += latency_tables(figures, intervals=intervals)

@@ -30,6 +30,7 @@ class StepFigures(TypedDict):
     tpot_ms: Distribution
     e2e_ms: Distribution
     error_rate: float | None
+    invalid_rate: float | None
     cache_hit_ratio: float | None
     throughput: Throughput
     cost: Costs | None

@@ -21,7 +21,7 @@ def set_length(
         api.set_length(options, min(own or settings.most_output_tokens, settings.most_output_tokens), profile)
         return None
     each = max(round((row.output_tokens or 0) / choices), 1)
-    roomy = 2 * each + _UNKNOWN_LENGTH
+    roomy = roomy_limit(each)
     is_list = choices > 1 and api.unsplit_prompt(options) is not None  # its length is that of all its prompts
     room = None if is_list else _room(row, context_tokens)
     is_unknown = row.output_tokens is None or (not row.output_tokens and row.status in ("failed", "cancelled"))
@@ -47,6 +47,11 @@ def set_length(
     if limit == wanted or api.name not in profile.ignore_eos:
         api.force_length(options, profile, wanted)
     return each * choices
+
+
+def roomy_limit(recorded_tokens: int) -> int:
+    """The least limit that a reply gets if it is to stop by itself, where the context has room."""
+    return 2 * recorded_tokens + _UNKNOWN_LENGTH
 
 
 def _room(row: Row, context_tokens: int | None) -> int | None:
