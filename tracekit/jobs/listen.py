@@ -1,11 +1,12 @@
 """Records traffic from its packets: live from tcpdump or standard input, or from capture files."""
 
+import gc
 import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from tracekit.recorder.watch import running
 from tracekit.recorder.writer import open_writer
 
 STANDARD_INPUT = "-"
+_OBJECTS_PER_COLLECTION = 50_000
 _HANDOVER_S = 1.2  # the kernel hands packets to tcpdump at least once a second
 
 
@@ -51,6 +53,7 @@ def listen(path: Path, sniff: int | str, *, command: Sequence[str] = (), **optio
         pipe = PacketPipe(tcpdump.fileno() if tcpdump else sys.stdin.fileno())
         open_journal(plan)
         interrupts.defer_first()
+        stack.enter_context(_rare_collections())
         notice(
             f"Listening to {f'port {port}' if port else 'standard input'}." + ("" if command else " Stop with Ctrl-C.")
         )
@@ -112,6 +115,17 @@ def import_captures(
     notes = [*faults, *listener.advice(), *listener.about_the_servers(), *_finish_run(listener, plan)]
     unrecorded = {f"POSTs to {route}, left out": count for route, count in listener.unrecorded().items()}
     return CapturesRead(rows, Counter(listener.counts() | unrecorded), notes)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A read makes thousands of tuples, none in a cycle, and collecting after every 700 took a twentieth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _port(sniff: int | str, command: Sequence[str]) -> int | None:

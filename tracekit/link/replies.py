@@ -38,7 +38,7 @@ class RecordedReply(TimedReply):
         last_ns = max(capture.end_ns or 0, capture.start_ns)
         pieces: list[bytes] = []
         with suppress(ValueError):  # what was read so far stands, as a failure
-            pieces += decoded(capture.reply, capture.reply_encoding)
+            pieces += decoded(capture.reply, capture.reply_encoding) if capture.reply_encoding else capture.reply
         is_timed = bool(capture.reply_ns) and capture.reply_encoding.lower() not in _UNTIMED_ENCODINGS
         times = capture.reply_ns[: len(pieces)] if is_timed else [last_ns] * len(pieces)
         with suppress(ValueError):

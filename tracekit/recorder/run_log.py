@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from tracekit.common.errors import TracekitError
 from tracekit.common.jsonio import dumps, loads, storable
@@ -95,7 +96,7 @@ class RunLog:
         try:
             self._writer = self._writer or RunWriter(self._folder, self._info)
             for table, columns in self._rows.items():
-                self._writer.write_table(table, self._as_table(table, columns))
+                self._writer.write_part(table, _parquet_of(self._as_table(table, columns)))
         except (TracekitError, OSError) as error:  # the trace matters more, and goes on
             self.problem = f"The run ends here. {error}"
             self._info.ended, self._info.error = "disk_full", "It holds only the first part of the recording."
@@ -122,6 +123,14 @@ class RunLog:
             if name := request[column]:
                 numbers = self._numbers[kind]
                 request[column] = f"{kind}-{numbers.setdefault(name, len(numbers))}"
+
+
+def _parquet_of(rows: pa.Table) -> bytes:
+    """In the quickest way, since `finish_run` packs it again."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(rows, sink, compression="lz4", use_dictionary=False, write_statistics=False, store_schema=False)
+    parquet: bytes = sink.getvalue()
+    return parquet
 
 
 def _hide_credentials(capture: Capture, request: dict[str, Any], chunks: Columns) -> None:

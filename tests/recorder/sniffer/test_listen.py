@@ -2,14 +2,18 @@ import gzip
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import polars as pl
 import pytest
 
 import tracekit
+from testbed import packets
 from testbed.packets import KEY, MS, Connection, chat_request, in_time_order, pcap, pcapng
 from tracekit.common.errors import InputError, TracekitError
+from tracekit.recorder.sniffer.pcap import PacketSplitter
+from tracekit.recorder.sniffer.tcpdump import capture_filter
 from tracekit.run.read import open_run
 from tracekit.trace.read import read_trace
 
@@ -148,6 +152,18 @@ def test_a_tcpdump_that_cannot_run_is_explained(tmp_path, monkeypatch, script, w
     with pytest.raises(TracekitError, match=words):
         tracekit.record(tmp_path / "trace.parquet", sniff=18899)
     assert list(tmp_path.iterdir()) == [program]
+
+
+@pytest.mark.skipif(not shutil.which("tcpdump"), reason="needs tcpdump")
+@pytest.mark.parametrize("hosts", [("10.0.0.1", "10.0.0.2"), ("fd00::1", "fd00::2")])
+def test_the_filter_drops_bare_acknowledgements_and_nothing_else(hosts):
+    connection = Connection((hosts[0], 40000), (hosts[1], 8000))
+    connection.call(0)
+    connection.close()
+    command = ["tcpdump", "-r", "-", "-w", "-", capture_filter(8000)]
+    kept = subprocess.run(command, input=pcap(connection.segments), capture_output=True, check=True).stdout
+    wanted = [packets.frame_of(one) for one in connection.segments if one.payload or one.flags != packets.ACK]
+    assert [frame for _, _, frame in PacketSplitter().feed(kept)] == wanted
 
 
 APP = """import json, os, urllib.request

@@ -107,9 +107,11 @@ def test_many_lost_packets_never_give_a_wrong_row(seed, truth):
     dropped = {*rng.sample(range(len(segments)), rng.randint(1, 12)), *range(burst, burst + rng.choice([0, 30]))}
     spoilt = {f"chatcmpl-{segments[at].call}" for at in dropped if at < len(segments)} & truth.keys()
     kept = [segment for at, segment in enumerate(segments) if at not in dropped]
+    if seed % 3 == 0:  # as tracekit's own tcpdump gives them
+        kept = [segment for segment in kept if segment.payload or segment.flags != packets.ACK]
     captures, losses = read(pcap(disturbed(kept, rng) if seed % 2 else kept))
     assert calls_in(captures) == {name: call for name, call in truth.items() if name not in spoilt}
-    assert losses.total() - len(spoilt) in (0, 1)  # two gaps can hide that they are of one request
+    assert abs(losses.total() - len(spoilt)) <= 1  # gaps can hide where one request ends and the next begins
 
 
 def test_a_file_cut_anywhere_gives_the_calls_that_had_ended(truth):
@@ -124,6 +126,17 @@ def test_a_capture_that_begins_in_mid_reply_takes_the_next_request(truth):
     captures, losses = read(pcap([segment for segment in traffic() if segment.at_ns > START_NS + 780 * MS]))
     assert calls_in(captures) == {name: call for name, call in truth.items() if int(name[-1]) % 3}
     assert losses == {Loss.UNDER_WAY_AT_START: 3}
+
+
+def test_a_lost_first_reply_on_an_old_connection_is_not_replaced_by_the_second():
+    connection = Connection()
+    connection.call(0)
+    connection.call(1, after_ms=3000, seed=1)
+    captures, losses = read(
+        pcap([one for one in connection.segments if one.call == 1 or (one.call == 0 and one.source[1] == 40000)])
+    )
+    assert [call.body.get("seed") for call in calls_in(captures).values()] in ([], [1])
+    assert losses[Loss.PACKETS] == 2 - len(captures)
 
 
 def test_a_segment_that_the_network_lost_counts_from_when_it_was_sent_again():

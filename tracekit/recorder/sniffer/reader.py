@@ -54,11 +54,13 @@ class PacketReader:
                 self.calls.count(Loss.CUT_PACKETS)
                 continue
             connection, side = sides.get(flow) or self._open(flow)
-            if not connection.tcp.take(side, seq, ack, flags, payload, at_ns):
+            tcp = connection.tcp
+            if not tcp.take(side, seq, ack, flags, payload, at_ns):
                 self._close(connection, Loss.PACKETS)
                 connection, side = self._open(flow)
-                connection.tcp.take(side, seq, ack, flags, payload, at_ns)
-            if connection.tcp.waiting_since_ns is not None:
+                tcp = connection.tcp
+                tcp.take(side, seq, ack, flags, payload, at_ns)
+            if tcp.waiting_since_ns is not None:
                 self._waiting[connection.flow] = connection
         if count:
             self.now_ns = at_ns

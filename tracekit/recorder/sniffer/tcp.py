@@ -13,6 +13,7 @@ from tracekit.recorder.sniffer.frames import ACK, FIN, RST, SYN
 REORDER_NS = SECOND  # bytes that the other side has, but the capture has not after this long, were dropped by it
 _RESEND_NS = 60 * SECOND  # bytes that the network lost are sent again, at ever longer intervals
 _WINDOW = 1 << 28  # more than any sender has in flight, so a number further off than this is not of this connection
+_OPENS_OR_ENDS = SYN | FIN | RST
 _HALF, _MASK = 1 << 31, (1 << 32) - 1
 BYTES_PER_PIECE = 150  # what Python needs to hold one piece of data and its time, beside the data
 
@@ -26,7 +27,7 @@ class Listener(Protocol):
         """Bytes are missing. The size is 0 for those from before the capture began."""
 
     def end(self, side: int, at_ns: int, *, reset: bool, one_sided: bool) -> None:
-        """`one_sided` if no packet of the other side was ever seen."""
+        """`one_sided` if the other side may have spoken, and no packet of it was ever seen."""
 
 
 class _Held(NamedTuple):
@@ -40,11 +41,12 @@ class _Held(NamedTuple):
 class Stream:
     """One direction. Positions are sequence numbers that do not wrap."""
 
-    __slots__ = ("acked", "at_ns", "first", "has_ended", "held", "is_placed", "next", "side")
+    __slots__ = ("acked", "at_ns", "expected", "first", "has_ended", "held", "is_placed", "next", "side")
 
     def __init__(self, side: int) -> None:
         self.side = side
         self.first: int | None = None  # the lowest position seen
+        self.expected: int | None = None  # before any is seen: what the other side's first data acknowledged
         self.is_placed = False  # whether `first` is final. Without a SYN, earlier segments may yet come.
         self.next = 0  # the first position not yet passed on
         self.acked = 0  # the other side has all before this
@@ -93,7 +95,7 @@ class TcpConnection:
         # Nearly every segment is the next one, and acknowledges nothing unseen. This runs twice for each chunk.
         if (
             seq == stream.next & _MASK
-            and not flags & (SYN | FIN | RST)
+            and not flags & _OPENS_OR_ENDS
             and self.waiting_since_ns is None
             and stream.is_placed
             and not 0 < (ack - other.next) & _MASK < _WINDOW
@@ -150,6 +152,11 @@ class TcpConnection:
                 position, position if stream.first is None else stream.first
             )
             stream.is_placed = bool(flags & SYN)
+            # The first segment to be seen may follow a whole reply that was lost, and must not pass for that reply.
+            if stream.expected and 0 < (missing := (stream.next - stream.expected) & _MASK) < _WINDOW:
+                stream.first = stream.next = stream.acked = stream.next - missing
+        if payload and flags & ACK and other.first is None and other.expected is None:
+            other.expected = ack
         if flags & ACK and other.is_placed and other.lacks(ack):
             other.acked = max(other.acked, other.position(ack))
         if (payload or flags & (FIN | RST)) and abs(position - stream.next) <= _WINDOW:
@@ -182,12 +189,13 @@ class TcpConnection:
         if not flags & RST and (new := payload[stream.next - position :]):
             stream.next, stream.at_ns = stream.next + len(new), at_ns
             self.listener.data(stream.side, new, at_ns)
+        is_one_sided = other.first is None and not (flags & ACK and ack == other.expected)
         if flags & RST:
             stream.has_ended = other.has_ended = True
-            self.listener.end(stream.side, at_ns, reset=True, one_sided=other.first is None)
+            self.listener.end(stream.side, at_ns, reset=True, one_sided=is_one_sided)
         elif flags & FIN:
             stream.next, stream.has_ended = stream.next + 1, True
-            self.listener.end(stream.side, at_ns, reset=False, one_sided=other.first is None)
+            self.listener.end(stream.side, at_ns, reset=False, one_sided=is_one_sided)
         return True
 
     def _gap_order(self, stream: Stream) -> tuple[bool, int]:

@@ -11,12 +11,22 @@ from tracekit.common.errors import TracekitError
 
 _BUFFER_KIB = 128 << 10  # in the kernel: about ten seconds of 30,000 chunks a second
 _EXIT_S = 5
+# Half of all packets only acknowledge a chunk. The next request or the close says as much, so the kernel drops them.
+# They have no SYN, FIN or RST, and their IP length is that of their headers.
+_BARE_ACK = (
+    "(ip and tcp[13] & 7 == 0 and ip[2:2] == ((ip[0] & 15) << 2) + ((tcp[12] & 240) >> 2))"
+    " or (ip6 and ip6[6] == 6 and ip6[53] & 7 == 0 and ip6[4:2] == (ip6[52] & 240) >> 2)"
+)
 _SEARCH_PATH_EXTRA = ":/usr/sbin:/sbin"  # where it is installed, and users other than root seldom look
 
 
-def capture_options(port: int) -> list[str]:
+def capture_filter(port: int) -> str:
+    return f"tcp port {port} and not ({_BARE_ACK})"
+
+
+def _capture_options(port: int) -> list[str]:
     """Without --immediate-mode, the kernel wakes tcpdump once for many packets, so no packet waits for it."""
-    return ["-i", "any", "-s", "0", "-B", str(_BUFFER_KIB), "-U", "-w", "-", f"tcp port {port}"]
+    return ["-i", "any", "-s", "0", "-B", str(_BUFFER_KIB), "-U", "-w", "-", capture_filter(port)]
 
 
 class Tcpdump:
@@ -31,7 +41,7 @@ class Tcpdump:
         # It decodes nothing, and its change to a user of its own fails in many containers.
         stay_root = ["-Z", "root"] if os.geteuid() == 0 else []
         self._process = subprocess.Popen(
-            [program, *stay_root, "--time-stamp-precision=nano", *capture_options(port)],
+            [program, *stay_root, "--time-stamp-precision=nano", *_capture_options(port)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
