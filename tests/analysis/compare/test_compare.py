@@ -292,3 +292,13 @@ def test_a_side_that_is_faster_on_twice_the_gpus_is_mixed(run):
     )
     with pytest.raises(InputError, match="--gpus"):
         tracekit.compare(*sides, gpus=[1, 2, 3], gpu_cost=1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_harm_turns_a_mixed_side_into_a_better_one(seed):
+    rng = np.random.default_rng(seed)
+    replay = loads.TUNED["engine"](rng, 0.6)
+    baseline, mixed = replay(), harms.delay(replay(0.8), abs(np.arange(2000) - 1200) < 15, 20)
+    harmed = [harm(mixed, harms.victims(rng, mixed)) for harm in harms.LOSSES.values()]
+    assert compared(baseline, mixed)[0]["verdict"] == "mixed"
+    assert "better" not in [compared(baseline, rows)[0]["verdict"] for rows in harmed]

@@ -31,6 +31,8 @@ _DOUBTFUL = 1.5
 _RANGES = 2
 # Of the pairs of one run from each side, this share may disagree. That is none with three runs a side.
 _ODD_PAIRS = 0.1
+# A stretch has few requests, so it may swing by this many floors in a figure that did not change.
+_STRETCH_NOISE = 2
 _LEAST_MS = 1e-6  # tokens that came together are 0 ms apart
 
 
@@ -131,7 +133,8 @@ class _Evidence:
         if abs(step) > least and gap > least / 2 and (is_widespread or is_repeated or far):
             return "worse" if step > 0 else "better"
         is_slight = abs(step) <= (least if self._repeats >= ENOUGH_RUNS else least / 2)
-        return "no real difference" if is_slight and max(map(abs, self.range(step))) <= least else "cannot tell"
+        is_narrow = max(map(abs, self.range(step))) <= (least if self._repeats > 1 else _STRETCH_NOISE * least)
+        return "no real difference" if is_slight and is_narrow else "cannot tell"
 
     def range(self, step: float) -> tuple[float, float]:
         """Over the pairs of runs if both sides have repeats. Otherwise over the middle half of the stretches."""

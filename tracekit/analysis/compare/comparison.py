@@ -134,8 +134,8 @@ def _against(
         "unit": "run" if repeats > 1 else "block",
         "floor": least,
         "figures": _described(judged(changes)),
-        "causes": None if verdict == "no real difference" else _causes(baseline.side, other.side),
         "agreement": agreements(baseline.paired, other.paired),
+        "causes": _causes(baseline.side, other.side) if verdict in ("better", "worse", "mixed") else None,
         "remarks": [cast(RemarkFigures, asdict(remark)) for remark in remarks],
         "groups": [
             {

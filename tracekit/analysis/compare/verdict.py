@@ -72,8 +72,8 @@ def title_of(figure: str) -> str:
 
 def signed(figure: str, change: float) -> str:
     if isinstance(metric_of(figure)[0], Share):
-        return f"{change * 100:+,.1f} pt"
-    return "+inf" if change == math.inf else f"{change * 100:+,.1f}%"
+        return f"{change * 100:+z,.1f} pt"
+    return "+inf" if change == math.inf else f"{change * 100:+z,.1f}%"
 
 
 def _sizes(figures: Sequence[str], changes: Changes) -> str:
@@ -99,4 +99,4 @@ def _size(figure: str, change: Change) -> str:
         return "(failed requests decide it)"
     if isinstance(metric_of(figure)[0], Share):
         return f"{change.baseline:.1%} to {change.value:.1%}"
-    return f"{1 + change.change:,.1f}x" if 1 + change.change >= FAR else f"{change.change:+.0%}"
+    return f"{1 + change.change:,.1f}x" if 1 + change.change >= FAR else f"{change.change:+z.0%}"

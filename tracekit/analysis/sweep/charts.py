@@ -9,6 +9,7 @@ from tracekit.analysis.sweep.figures import StepFigures, SweepFigures
 
 _LOG = {"type": "log", "minorloglabels": "complete"}
 _KEY = "A cross did not pass, and * marks a step that was stopped early."
+_LABELS_APART = 1.3  # the steps around the limit are so close that their labels would overprint
 _OFF_THE_CHART = 2  # an infinite value is drawn at this many times the highest other
 
 
@@ -20,9 +21,16 @@ def sweep_charts(figures: SweepFigures) -> Iterator[Chart]:
 
 
 def _points(steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    names = [f"{step['level']:g}{'*' if step['ended'] == 'stopped' else ''}" for step in steps]
+    labels, last = [], 0.0
+    for step, name in zip(steps, names, strict=True):
+        has_room = step["level"] > _LABELS_APART * last
+        labels.append(name if has_room else "")
+        last = step["level"] if has_room else last
     return {
         "mode": "lines+markers+text",
-        "text": [f"{step['level']:g}{'*' if step['ended'] == 'stopped' else ''}" for step in steps],
+        "text": labels,
+        "hovertext": names,
         "textposition": "top center",
         "cliponaxis": False,
         "marker": {"size": 9, "symbol": ["circle" if step["outcome"] == "passed" else "x" for step in steps]},
