@@ -30,7 +30,7 @@ def spent(cause: Cause, details: Details, ordinary_prompt_tokens: int, replicas:
         case "queue":
             return f"waiting for a place, while up to {counted(details.count or 0, 'request')} ran"
         case "batch":
-            return f"in batches of about {details.count:,}, whose steps took {details.factor:.1f}x as long as one alone"
+            return f"in batches of about {details.count:,}, whose steps took {(details.factor or 1) - 1:.0%} longer"
         case "preempted":
             return f"on preemption: a request left the batch and came back {counted(details.count or 0, 'time')} in all"
         case "pause":

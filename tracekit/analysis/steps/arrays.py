@@ -18,6 +18,12 @@ def opens_group(keys: Numbers) -> Flags:
     return opens
 
 
+def distinct(*arrays: Ints) -> Ints:
+    """Their values in order, once each. `np.unique` hashes, which is far slower on millions."""
+    values = np.sort(np.concatenate(arrays))
+    return values[opens_group(values)]
+
+
 def group_ends(starts: Ints, length: int) -> Ints:
     """The last index of each group, given the first ones."""
     return np.asarray(np.append(starts[1:], length)[: len(starts)] - 1)

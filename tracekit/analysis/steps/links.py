@@ -4,18 +4,20 @@ Streams of one engine stay the same number of tokens apart, tick close together,
 engines drift apart, and one stalls for a prefill while the other goes on.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 
-from tracekit.analysis.steps.arrays import Floats, Ints
+from tracekit.analysis.steps.arrays import Floats, Ints, distinct
 from tracekit.analysis.steps.ticks import Ticks, stream_keys, time_order
 
 _PROBES = (0.0, 0.3, 0.8)  # the places in a stream at which its neighbours in time are looked up
 _STARTED_BEFORE = (1, 2, 3)  # also compared: so many streams back, in order of their first tokens
 _COMPARED_TICKS = 12
-_PAIRS_AT_ONCE = 20_000
+_PAIRS_AT_ONCE, _MOST_THREADS = 20_000, 4
 
 # Times below are shares of a step, and evidence is a log of odds.
 _SLIPPED = 0.75  # two streams whose distance changed by more are no longer in the same step
@@ -73,21 +75,23 @@ class Comparer:
         probes = np.minimum(firsts + 1 + (np.array(_PROBES) * (lasts - firsts)).astype(np.int64), lasts)
         near = by_time[np.clip(place[probes][:, :, None] + np.arange(-reach, reach + 1), 0, len(ticks) - 1)]
         found = np.searchsorted(ticks.request[ticks.firsts], ticks.request[near]).reshape(len(stream), -1)
-        return pair_keys(stream[:, None], found, len(ticks.firsts)).ravel()
+        return distinct(pair_keys(stream[:, None], found, len(ticks.firsts)).ravel())
 
     @cached_property
     def _time_order(self) -> tuple[Ints, Ints]:
         return time_order(self._ticks)
 
     def links(self, pairs: Ints) -> Links:
-        """Those of the pairs that overlap."""
-        one, other = np.divmod(np.unique(pairs), len(self.from_ns))
+        """Those of the pairs that overlap. No pair may come twice."""
+        one, other = np.divmod(pairs, len(self.from_ns))
         is_later = self.from_ns[one] > self.from_ns[other]
         later, earlier = np.where(is_later, one, other), np.where(is_later, other, one)
         overlap = (later != earlier) & (self.from_ns[later] < self.to_ns[earlier])
         later, earlier = later[overlap], earlier[overlap]
         parts = [slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(later), _PAIRS_AT_ONCE)]
-        return Links(later, earlier, np.concatenate([[], *(self._evidence(later[at], earlier[at]) for at in parts)]))
+        with ThreadPoolExecutor(min(pl.thread_pool_size(), _MOST_THREADS)) as threads:  # numpy lets go of the GIL
+            evidence = threads.map(lambda part: self._evidence(later[part], earlier[part]), parts)
+            return Links(later, earlier, np.concatenate([[], *evidence]))
 
     def _evidence(self, later: Ints, earlier: Ints) -> Floats:
         ticks, step_ns = self._ticks, np.maximum(self.step_ns[earlier], 1)

@@ -13,6 +13,7 @@ from tracekit.analysis.steps.arrays import (
     Floats,
     Ints,
     Numbers,
+    distinct,
     group_ends,
     opens_group,
     ratio,
@@ -153,7 +154,7 @@ def _tokens_done(train_of_span: Ints, span: Ints, weights: Floats, finished: Int
 def _pieces(step: Ints, done: Ints, tokens: Ints, prompt: Ints) -> Pieces:
     """Cut the line of all prefill tokens wherever a step or a prefill ends."""
     stay_ends = np.cumsum(tokens)
-    ends = np.union1d(done[done > 0], stay_ends)
+    ends = distinct(done[done > 0], stay_ends)
     sizes = np.diff(ends, prepend=0)
     stay = np.searchsorted(stay_ends, ends)
     return Pieces(step[np.searchsorted(done, ends)], stay, prompt[stay] - (stay_ends[stay] - ends) - sizes, sizes)

@@ -6,7 +6,7 @@ live at the same time are different replicas.
 
 import numpy as np
 
-from tracekit.analysis.steps.arrays import Ints, expand, ratio, totals
+from tracekit.analysis.steps.arrays import Ints, distinct, expand, ratio, totals
 from tracekit.analysis.steps.links import NO_EVIDENCE, Comparer, Links, pair_keys
 from tracekit.analysis.steps.seating import SOLID_TICKS, Groups, Hints, Seating, seat
 from tracekit.analysis.steps.ticks import NOT_TOGETHER, HiddenStepsError, Ticks
@@ -34,18 +34,18 @@ def tell_replicas(ticks: Ticks, hints: Hints, ranks: int) -> Ints:
     sample = comparer.links(pairs[:: len(pairs) // _SAMPLED_PAIRS + 1])
     if np.count_nonzero(sample.evidence <= NO_EVIDENCE) <= _STRAY_PAIRS_SHARE * len(sample.evidence):
         return all_on_one
-    pairs = np.concatenate([pairs, comparer.neighbours(np.arange(streams), 1)])
+    pairs = distinct(pairs, comparer.neighbours(np.arange(streams), 1))
     links = comparer.links(pairs)
     # A group may begin where it does only because no pair happened to span that place, so look wider there.
     openers = _grouped(links, ticks, comparer).first_stream
     reach = int(np.clip(_WIDER_PAIRS // len(openers), 2, _WIDEST_REACH))
-    links += comparer.links(np.setdiff1d(comparer.neighbours(openers, reach), pairs))
+    links += comparer.links(np.setdiff1d(comparer.neighbours(openers, reach), pairs, assume_unique=True))
     groups = _grouped(links, ticks, comparer)
     count = _replica_count(groups)
     if count == 1:
         return all_on_one
     is_sure = links.evidence > _SURE_EVIDENCE
-    in_groups = len(np.union1d(links.one[is_sure], links.other[is_sure])) / len(np.union1d(links.one, links.other))
+    in_groups = len(distinct(links.one[is_sure], links.other[is_sure])) / len(distinct(links.one, links.other))
     if in_groups < _LEAST_SHARE_IN_GROUPS and count > _MOST_LONE_REPLICAS:
         raise HiddenStepsError(NOT_TOGETHER)
     if ranks > 1:

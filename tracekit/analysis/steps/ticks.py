@@ -83,7 +83,7 @@ def read_ticks(chunks: pl.LazyFrame, requests: pl.DataFrame) -> Ticks:
     if choices.sum() < (1 - _MOST_FOLLOWERS) * len(every) or len(ticks) == len(ticks.firsts):
         raise HiddenStepsError(
             f"each reply's chunks arrived about {len(every) / choices.sum():.0f} at a time, "
-            "as they do behind a gateway that buffers"
+            "as they do behind a gateway that buffers, or when the client is too busy to read each one"
         )
     _require_a_chunk_each_step(ticks)
     return ticks
