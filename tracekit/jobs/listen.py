@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from tracekit.analysis.render.view import counted
 from tracekit.common.errors import InputError, TracekitError
 from tracekit.common.jsonio import storable
 from tracekit.common.progress import ProgressLine
@@ -163,7 +164,7 @@ class _Listening:
                 self._read_while(lambda: not self._is_time_up() and (program is None or program.poll() is None))
                 status = program.poll() if program else None
                 if status is None and self._is_time_up() and calls.in_flight and not self._should_stop():
-                    self._say(f"Waiting for {calls.in_flight:,} requests in flight. Ctrl-C leaves them out.")
+                    self._say(f"Waiting for {counted(calls.in_flight, 'request')} in flight. Ctrl-C stops at once.")
                     self._read_while(lambda: calls.in_flight > 0)
             self._read_the_rest()
         finally:

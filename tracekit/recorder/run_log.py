@@ -46,7 +46,7 @@ class RunLog:
         self._info = RunInfo(
             options={"replica_header": replica_header if text else None},
             target=TargetInfo(urls=[]),
-            trace=TraceInfo(name="", digest="", requests=0, duration_ns=0, generated_prompts=False),
+            trace=TraceInfo(name="an unfinished recording", digest="", requests=0, duration_ns=0, generated_prompts=False),
             kernel_stamps=recording.by == "wire",
             recording=recording,
         )
@@ -94,7 +94,9 @@ class RunLog:
         if not self._rows["requests"][0]:
             return
         try:
-            self._writer = self._writer or RunWriter(self._folder, self._info)
+            if self._writer is None:
+                self._info.target.urls = sorted(set(self._rows["requests"][REQUESTS.get_field_index("url")]))
+                self._writer = RunWriter(self._folder, self._info)
             for table, columns in self._rows.items():
                 self._writer.write_part(table, _parquet_of(self._as_table(table, columns)))
         except (TracekitError, OSError) as error:  # the trace matters more, and goes on

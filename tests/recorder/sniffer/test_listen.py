@@ -12,6 +12,7 @@ import tracekit
 from testbed import packets
 from testbed.packets import KEY, MS, Connection, chat_request, in_time_order, pcap, pcapng
 from tracekit.common.errors import InputError, TracekitError
+from tracekit.recorder.sniffer import sources
 from tracekit.recorder.sniffer.pcap import PacketSplitter
 from tracekit.recorder.sniffer.tcpdump import capture_filter
 from tracekit.run.read import open_run
@@ -103,16 +104,26 @@ def test_a_request_under_way_at_the_end_is_in_the_run_and_not_in_the_trace(liste
     assert "under way when the capture ended, left out: 1." in capsys.readouterr().err
 
 
+def test_the_run_says_when_the_server_had_other_work(listen):
+    _, run = listen(pcap([segment for segment in conversations() if segment.at_ns > packets.START_NS + 70 * MS]))
+    assert run.info.recording.whole_from_ns == 0  # those under way had ended before the first whole request
+    _, run = listen(pcap(conversations()), duration="1200ms", force=True)
+    assert run.info.recording.whole_to_ns == 1085 * MS
+
+
 def test_lost_requests_are_counted_in_the_report(listen):
     trace, run = listen(pcap([segment for segment in conversations() if b"word3x2" not in segment.payload]))
     assert (trace.height, run.info.recording.lost) == (3, 1)
     assert tracekit.report(run.path).figures["verdict"]["client"] == "behind"
 
 
-def test_a_duration_lets_the_calls_that_began_in_it_finish(listen):
+def test_a_duration_lets_the_calls_that_began_in_it_finish(listen, monkeypatch, capsys):
+    monkeypatch.setattr(sources, "_READ_BYTES", 2000)
+    monkeypatch.setattr(sources, "_GATHER_S", 0)
     trace, run = listen(pcap(conversations()), duration="100ms")
     assert trace["output_tokens"].to_list() == [30, 4]
-    assert run.info.recording.whole_to_ns == 5 * MS
+    assert "Waiting for 1 request in flight" in capsys.readouterr().err
+    assert run.info.recording.whole_to_ns is None  # no later call came before these had ended
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class Loss(Enum):
     )
     HTTP2 = (
         "connections in HTTP/2",
-        "Only HTTP/1.1 is read from the wire. Listen on the engine's own port, or record with --upstream.",
+        "HTTP/2 cannot be read from the wire. Listen on the engine's own port, or record with --upstream.",
     )
     WEBSOCKET = ("WebSockets", "Calls in a WebSocket are not read from the wire. Record with --upstream.")
     LINK_TYPE = ("packets of an unknown link type", "Capture on an Ethernet interface, or with -i any.")
