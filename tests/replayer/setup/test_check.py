@@ -45,7 +45,7 @@ def test_a_recording_goes_to_the_api_that_the_server_has_and_the_run_says_so(rep
     assert "went to its chat API" in notes["api"] and "web_search tools" in notes["left_out"]
 
 
-def test_bodies_that_their_own_api_refuses_go_to_another():
+def test_bodies_that_their_own_api_refuses_go_to_chat():
     with Scripted(probe_script=refusing(lambda body: "input" in body and "tools" in body)) as server:
         assert prepared(with_text(AGENT, api="responses"), server).apis == {"responses": "chat"}
 
@@ -59,9 +59,7 @@ def test_one_body_of_each_kind_is_sent_under_a_salt_that_is_not_the_runs():
 
 
 def test_refused_bodies_stop_the_run_unless_they_are_rare():
-    def script(call):
-        return refusing(lambda body: "odd" in body)(call) if "chat" in call.path else only_chat(call)
-
+    script = refusing(lambda body: "odd" in body)  # which any other API would leave out
     plain, odd = {"messages": [HI]}, {"messages": [HI], "odd": 1}
     with Scripted(probe_script=script) as server:
         with pytest.raises(InputError, match="To request 1 it says: not that"):

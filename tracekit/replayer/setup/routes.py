@@ -10,7 +10,7 @@ from tracekit.replayer.setup.caller import Caller
 from tracekit.replayer.setup.check import Checked, check_bodies
 from tracekit.replayer.setup.probe import Probe
 from tracekit.replayer.setup.survey import Kind, Survey
-from tracekit.wire.apis import APIS, stand_ins
+from tracekit.wire.apis import APIS, DEFAULT_API, stand_ins
 
 _MOST_REFUSED = 0.01  # of the requests; with more, the run's verdict could only be `failing`
 
@@ -60,7 +60,8 @@ class Routes:
             raise InputError(f"{why_not}. {mend}")
         first: tuple[str, Checked] | None = None
         for api in [wanted] if self._asked_api else [wanted, *others]:
-            if self._probe(api, kind).missing_route:
+            # Engines translate their other APIs into chat, so a body that one refuses has only that to hope for.
+            if (first and api != DEFAULT_API.name) or self._probe(api, kind).missing_route:
                 continue
             checked = check_bodies(self._caller, self._survey, self.settings, kind.api, api)
             if not self._is_refused(checked):
