@@ -129,8 +129,10 @@ def _texts(rows: pl.DataFrame) -> list[_Text]:
             last = texts[last].previous
         for place, message in enumerate(added):
             prefix, depth = (texts[last].id, texts[last].depth) if last >= 0 else (0, 0)
-            # As the model sees it, so that a billing block or a cache marker does not hide a common prefix.
-            key = message_key(prefix, APIS[api].read(loads(message["json"]), message["role"]))
+            if depth:
+                key = hash((prefix, message["json"]))
+            else:  # as the model sees it, so that a billing block does not hide a common system prompt
+                key = message_key(prefix, APIS[api].read(loads(message["json"]), message["role"]))
             texts.append(_Text(key, last, depth + 1, row, place, message))
             last = len(texts) - 1
         last_of[request] = last

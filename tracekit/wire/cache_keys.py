@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Container
+from functools import lru_cache
 
 from tracekit.common.jsonio import Json
 from tracekit.wire.values import string
@@ -25,6 +26,7 @@ def set_cache_salt(options: Json, salt: str) -> None:
     options["cache_salt"] = _digest(f"{salt} {string(options.get('cache_salt'))}")
 
 
+@lru_cache(maxsize=256)
 def _digest(text: str) -> str:
     """Short and plain, since servers limit these fields' length and characters."""
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
