@@ -1,6 +1,6 @@
 """Fits each run of one server in turn, predicts all its other runs, and scores the figures and their ranges.
 
-    python benchmarks/twin_accuracy.py FOLDER... [--only REGEX] [--pairs FILE.csv]
+    python benchmarks/twin_accuracy.py FOLDER... [--only REGEX] [--pairs FOLDER]
 
 A folder holds the runs of one server, each beside the trace that repeats it: NAME/ and NAME.parquet.
 """
@@ -80,7 +80,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--only", default="", help="Use only the runs whose names match this.")
-    parser.add_argument("--pairs", type=Path, help="Write every prediction of the last folder to this CSV.")
+    parser.add_argument("--pairs", type=Path, help="Write every prediction to a CSV file in this folder.")
     arguments = parser.parse_args()
     for folder in arguments.folders:
         paths = sorted(info.parent for info in folder.glob("*/run.json"))
@@ -89,7 +89,7 @@ def main():
         print(f"{folder.name}: {len(runs)} runs. `error` is the mean over the other runs, as the median over the fits.")
         print(score(pairs))
         if arguments.pairs:
-            pairs.write_csv(arguments.pairs)
+            pairs.write_csv(arguments.pairs / f"{folder.name}.csv")
 
 
 if __name__ == "__main__":

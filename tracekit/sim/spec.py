@@ -31,6 +31,7 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, dict=True, forbid_unkn
 
     by_tokens: Annotated[dict[Count, Milliseconds], msgspec.Meta(min_length=2)]  # straight between and beyond these
     per_decode: Annotated[float, msgspec.Meta(ge=-1e7, le=1e7)] = 0.0
+    with_prefill: Milliseconds = 0.0  # once, in a step that has any prompt tokens
     per_prompt: Milliseconds = 0.0  # for each prompt that has a chunk in the step
     per_decode_beside_prefill: Milliseconds = 0.0
     per_1k_context: Milliseconds = 0.0  # in a step that only decodes
@@ -44,7 +45,7 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, dict=True, forbid_unkn
         if prefill:
             long = min(prefill / LONG_PREFILL_TOKENS, 1)
             per_1k_context = self.per_1k_context_short_prefill * (1 - long) + self.per_1k_context_long_prefill * long
-            ms += self.per_prompt * prompts + self.per_decode_beside_prefill * decodes
+            ms += self.with_prefill + self.per_prompt * prompts + self.per_decode_beside_prefill * decodes
             ms += per_1k_context * context / 1e3 + self.per_1m_attention * attention / 1e6
         else:
             ms += self.per_1k_context * context / 1e3

@@ -26,6 +26,9 @@ _FINER = (1.2, 1.08, 1.03)  # then the search narrows by these factors, for a bu
 _EVIDENCE = 8.0  # in log-likelihood: how much better than the usual choice another must fit
 _OVERFULL_MISFIT = 4.0  # what a prompt that ended sooner than a budget allows counts against it
 _LEAST_OVERLAPS = 3  # prefills while others decode, to tell whether those wait
+# Of those prefills. A busy front end blurs SGLang's into the steps beside them, until only a sixth stand alone, while
+# under 5% of vLLM's ever seem to.
+_PREFILL_FIRST_SHARE = 0.1
 _LEAST_SHARING = 0.05  # of the prompt tokens, to tell whether there is a prefix cache
 _MOST_LOST = 0.01  # of a recording's requests; more would make its batches look smaller than they were
 _SPECULATIVE_TOKENS_PER_CHUNK = 1.25
@@ -120,7 +123,7 @@ def _prefills_first(engines: Sequence[Observed]) -> bool | None:
         steps = steps[engine.batches.running[steps] > 0]
         overlaps += len(steps)
         waits += int(np.count_nonzero(engine.batches.decodes[steps] == 0))
-    return None if overlaps < _LEAST_OVERLAPS else 2 * waits > overlaps
+    return None if overlaps < _LEAST_OVERLAPS else waits > max(_PREFILL_FIRST_SHARE * overlaps, 1)
 
 
 def _block_tokens(requests: pl.DataFrame) -> int:

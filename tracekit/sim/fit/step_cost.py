@@ -18,17 +18,17 @@ from tracekit.sim.spec import LONG_PREFILL_TOKENS, StepCost
 
 _KNOTS = np.array([1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, *2 ** np.arange(11, 25)])
 _TERMS = (
-    *("per_decode", "per_prompt", "per_decode_beside_prefill", "per_1k_context"),
+    *("per_decode", "with_prefill", "per_prompt", "per_decode_beside_prefill", "per_1k_context"),
     *("per_1k_context_short_prefill", "per_1k_context_long_prefill", "per_1m_attention"),
 )
 _STEP_NOISE = 0.05  # how far like steps differ
-_DECODE_WEIGHT = 0.05  # a server drifts over seconds, so twenty decode steps in a row are about one observation
+_DECODE_WEIGHT = 0.2  # a server's speed drifts, so five decode steps in a row are about one observation
 _OUTLIER = 0.25  # a step that is further off than this counts for less and less
 _ROUNDS = 4
 _SAMPLED_DECODE_STEPS = 4000  # of each engine in each run
 _STRETCHED = 1.2  # a step this much longer than the median may hold a prefill
 _ROOFLINE_SHARPNESS = 1.5  # how abruptly a step goes from bound by memory to bound by arithmetic
-_CURVE_FREEDOM = {0: 0.01, 32: 0.04, 1024: 0.02}  # from this many tokens, how far each knot may stray from the last
+_CURVE_FREEDOM = {0: 0.03, 1024: 0.01}  # from this many tokens, how far each knot may stray from the last
 _SIGNIFICANT_DIGITS = 4
 
 
@@ -102,6 +102,7 @@ def _features(placed: Placed, steps: Ints, knots: Ints) -> Floats:
     has_prefill, long = prefill > 0, np.minimum(prefill / LONG_PREFILL_TOKENS, 1)
     terms = {
         "per_decode": decodes,
+        "with_prefill": has_prefill,
         "per_prompt": placed.prompts[steps],
         "per_decode_beside_prefill": decodes * has_prefill,
         "per_1k_context": context * ~has_prefill,
@@ -159,7 +160,8 @@ def _usual(intervals: Intervals, policy: Policy, delay_doubt_ms: float) -> tuple
         freedom = [share for tokens, share in _CURVE_FREEDOM.items() if tokens <= knots[at - 1]][-1]
         expect({names[at]: 1 / roofline[at], names[at - 1]: -1 / roofline[at - 1]}, 0, freedom)
     expect({"per_decode": 1}, 0.0005 * alone_ms, 0.0005 * alone_ms)  # sampling, and the engine's own bookkeeping
-    expect({"per_prompt": 1}, 0, 0.03 * alone_ms)
+    expect({"with_prefill": 1}, 0, 0.15 * alone_ms)  # such a step leaves the fully captured CUDA graph
+    expect({"per_prompt": 1}, 0, 0.005 * alone_ms)
     expect({"per_decode_beside_prefill": 1}, 0, 0.002 * alone_ms)
     # 1,000 tokens of KV are 0.2% to 0.8% of the weights in models with grouped attention, and a step reads both.
     expect({"per_1k_context": 1}, 0.005 * alone_ms, 0.003 * alone_ms)
