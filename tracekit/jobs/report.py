@@ -95,7 +95,8 @@ def report(
         gaps = chunk_sample_of(run.chunks, requests.filter("measured", metrics.is_ok()), metrics.itl_ms())
         figures = summarize(run, requests, gaps, slos=slos, by=by, gpus=gpus, gpu_cost=gpu_cost, time_slice=time_slice)
         if page:
-            write_report_page(page, run, requests, gaps, figures, with_text=with_text)
+            view = report_view(run.info, figures, quote_errors=with_text, intervals=intervals)
+            write_report_page(page, run, requests, gaps, figures, view, with_text=with_text)
     return Report(figures, report_view(run.info, figures, intervals=intervals), run.path)
 
 

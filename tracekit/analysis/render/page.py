@@ -16,6 +16,8 @@ from tracekit.common.outputs import StrPath, claim, whole_file
 from tracekit.common.terminal import printable
 
 COLORS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#64748b")
+TIME_CHART = "time"  # as a figure's `meta`: all such charts of a page zoom together
+_WORDS = 30  # characters; a column with a longer cell holds sentences, which wrap
 _MARKER = '<!doctype html>\n<meta name="generator" content="tracekit">\n'
 _NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _AXIS = {
@@ -32,7 +34,7 @@ _TEMPLATE = {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#334155"},
         "height": 300,
         "margin": {"l": 56, "r": 16, "t": 28, "b": 40},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
         "hoverlabel": {"namelength": -1},
         "xaxis": _AXIS,
         "yaxis": _AXIS,
@@ -123,9 +125,18 @@ def _line(line: Line) -> str:
 
 
 def _table(table: Table) -> str:
-    head = "".join(f"<th>{_text(heading)}</th>" for heading in table.columns)
-    rows = "".join(f"<tr>{''.join(f'<td>{_text(number(cell))}</td>' for cell in row)}</tr>" for row in table.rows)
-    return f"<section><table><tr>{head}</tr>{rows}</table><p>{_text(table.caption)}</p></section>"
+    cells = [[number(cell) for cell in row] for row in table.rows]
+    wordy = [any(len(row[column]) > _WORDS for row in cells) for column in range(len(table.columns))]
+
+    def row(tag: str, texts: Sequence[str], link: str | None = None) -> str:
+        inner = list(map(_text, texts))
+        if link:
+            inner[0] = f'<a href="{_text(link)}">{inner[0]}</a>'
+        opening = [f'<{tag} class="words">' if is_wordy else f"<{tag}>" for is_wordy in wordy]
+        return f"<tr>{''.join(f'{start}{text}</{tag}>' for start, text in zip(opening, inner, strict=True))}</tr>"
+
+    rows = "".join(row("td", texts, link) for texts, link in itertools.zip_longest(cells, table.links))
+    return f"<section><div><table>{row('th', table.columns)}{rows}</table></div><p>{_text(table.caption)}</p></section>"
 
 
 def _chart(chart: Chart) -> str:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 from rich import box
@@ -17,6 +18,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from tracekit.common.terminal import printable
+from tracekit.common.units import SECOND
 
 Cell = str | float | None
 Tone = Literal["good", "warn", "bad", "plain"]
@@ -42,6 +44,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
     narrow: "Table | None" = None  # for a terminal in which this one would not fit
+    links: Sequence[str | None] = ()  # on a page, where each row's name leads
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,10 @@ def moment(seconds: float) -> str:
 
 def stretch(from_s: float, to_s: float) -> str:
     return f"{from_s:,.1f}-{moment(to_s)}"
+
+
+def clock_time(unix_ns: int, form: str = "%H:%M:%S") -> str:
+    return datetime.fromtimestamp(unix_ns // SECOND, UTC).strftime(form)
 
 
 def counted(count: int, noun: str) -> str:

@@ -136,6 +136,8 @@ class Note(TypedDict):
 
 class ReportFigures(Latencies, Shares):
     run: str
+    started: str | None  # in UTC, as ISO 8601
+    labels: dict[str, str]
     simulated: bool
     prediction: Prediction | None
     ended: Ending

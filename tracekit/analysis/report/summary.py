@@ -14,6 +14,7 @@ from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sampl
 from tracekit.analysis.metric_table import COSTS, JUDGED, LATENCIES, SHARES, Hardware, Latency
 from tracekit.analysis.phases import Span, spans
 from tracekit.analysis.replies import reply_figures
+from tracekit.analysis.render.view import clock_time
 from tracekit.analysis.report.figures import (
     Costs,
     FailureKind,
@@ -80,6 +81,8 @@ def summarize(
     latencies = cast(Latencies, {latency.key: distribution(latency) for latency in LATENCIES.values()})
     figures: ReportFigures = {
         "run": str(run.path),
+        "started": clock_time(info.start_unix_ns, "%Y-%m-%dT%H:%M:%SZ") if info.start_unix_ns else None,
+        "labels": info.labels,
         "simulated": info.target.simulated,
         "prediction": prediction_of(info, is_whole_run=time_slice is None),
         "ended": info.ended,
