@@ -144,7 +144,7 @@ _TAILS = ("p50", "p90", "p99")
 
 
 def _hits(name: str, title: str, tokens: HitTokens, *, judged: bool = False) -> Share:
-    part, whole = (pl.when(metrics.is_ok()).then(count) for count in tokens)
+    part, whole = (pl.when(metrics.is_ok() & ~metrics.is_batch()).then(count) for count in tokens)
     return Share(name, title, part, whole, "higher", decides=False, judged=judged)
 
 

@@ -6,7 +6,7 @@ import polars as pl
 
 from tracekit.analysis.tpot import tpot_ns
 from tracekit.common.units import MS
-from tracekit.content.hits import ideal_hits, ratio, seen_hits
+from tracekit.content.hits import IS_BATCH, ideal_hits, ratio, seen_hits
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
@@ -92,6 +92,17 @@ def ideal_hit_ratio() -> pl.Expr:
 def at_ns() -> pl.Expr:
     """A request's place in the run: when it was due. A skipped one may never have been."""
     return pl.coalesce("due_ns", "planned_ns", "end_ns", 0).alias("at_ns")
+
+
+def is_batch() -> pl.Expr:
+    """An embeddings or rerank request. It generates nothing, so it has no TTFT, and its E2E is of another order."""
+    return IS_BATCH
+
+
+def without_batches(requests: pl.DataFrame) -> pl.DataFrame:
+    """The requests that latencies, rates and SLOs are about: those that generate text, or all if none does."""
+    is_apart = requests.select(is_batch()).to_series()
+    return requests.filter(~is_apart) if is_apart.any() and not is_apart.all() else requests
 
 
 def is_ok() -> pl.Expr:

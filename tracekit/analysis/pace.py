@@ -28,7 +28,7 @@ def duration_s(requests: pl.DataFrame) -> float | None:
 
 def rates(requests: pl.DataFrame, seconds: float | None) -> dict[str, float | None]:
     """Each rate of the metric table, by name."""
-    totals = requests.select(rate.total for rate in RATES.values()).row(0, named=True)
+    totals = metrics.without_batches(requests).select(rate.total for rate in RATES.values()).row(0, named=True)
     return {name: total / seconds if seconds and total is not None else None for name, total in totals.items()}
 
 

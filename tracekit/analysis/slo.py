@@ -132,17 +132,19 @@ def check_slos(
     """
     results = []
     for slo in slos:
-        sign, limit = _bound(slo, slos)
-        if slo.is_of_chunks:
-            value, worst = _gap_statistic(requests, slo, gaps), None
-        else:
-            figure = _statistic(slo, _each(slo, slos))
-            value = requests.select(figure).item()
-            worst = _worst_window(requests, figure, highest=sign.startswith("<"))
-        met = is_whole and value is not None and _SIGNS[sign](value, limit)
-        unknown = requests.select(_is_unknown(slo, slos).sum()).item()
+        rows, (sign, limit) = _judged_rows(requests, slo), _bound(slo, slos)
+        value, worst = _value(rows, slo, slos, gaps), None
+        if not slo.is_of_chunks:
+            worst = _worst_window(rows, _statistic(slo, _each(slo, slos)), highest=sign.startswith("<"))
+        met = is_whole and _holds(value, slo, slos)
+        unknown = rows.select(_is_unknown(slo, slos).sum()).item()
         results.append(SloResult(slo.text, met, value, "ms" if slo.statistic else "share", limit, unknown, worst))
     return results
+
+
+def slos_met(requests: pl.DataFrame, slos: Sequence[Slo], gaps: Sample | None, *, is_whole: bool) -> list[bool]:
+    """`check_slos` without the details, in a third of the time."""
+    return [is_whole and _holds(_value(_judged_rows(requests, slo), slo, slos, gaps), slo, slos) for slo in slos]
 
 
 def can_still_be_met(ended: pl.DataFrame, slos: Sequence[Slo], to_come: int) -> bool:
@@ -150,10 +152,11 @@ def can_still_be_met(ended: pl.DataFrame, slos: Sequence[Slo], to_come: int) -> 
     for slo in slos:
         if slo.is_of_chunks:
             continue
-        sign, limit = _bound(slo, slos)
-        best = 0.0 if sign.startswith("<") else 1.0
+        best = 0.0 if _bound(slo, slos)[0].startswith("<") else 1.0
         values = _each(slo, slos).cast(pl.Float64).extend_constant(best, max(to_come, 1))
-        if not _SIGNS[sign](ended.select(_statistic(slo, values)).item(), limit):
+        # Only embeddings may have ended so far, and they must not stand in for the requests that generate.
+        rows = ended if slo.metric in SHARES else ended.filter(~metrics.is_batch())
+        if not _holds(rows.select(_statistic(slo, values)).item(), slo, slos):
             return False
     return True
 
@@ -163,6 +166,22 @@ def is_good(slos: Sequence[Slo]) -> pl.Expr:
     bounds = (_within(slo).fill_null(True) for slo in slos if slo.bounds_each)
     within = pl.all_horizontal(metrics.is_ok() | metrics.is_cut_off(), *bounds)
     return pl.when(~within).then(False).when(metrics.is_ok()).then(True).alias("good")
+
+
+def _judged_rows(requests: pl.DataFrame, slo: Slo) -> pl.DataFrame:
+    return requests if slo.metric in SHARES else metrics.without_batches(requests)
+
+
+def _value(rows: pl.DataFrame, slo: Slo, slos: Sequence[Slo], gaps: Sample | None) -> float | None:
+    if slo.is_of_chunks:
+        return _gap_statistic(rows, slo, gaps)
+    value: float | None = rows.select(_statistic(slo, _each(slo, slos))).item()
+    return value
+
+
+def _holds(value: float | None, slo: Slo, slos: Sequence[Slo]) -> bool:
+    sign, limit = _bound(slo, slos)
+    return value is not None and bool(_SIGNS[sign](value, limit))
 
 
 def _bound(slo: Slo, slos: Sequence[Slo]) -> tuple[str, float]:

@@ -91,7 +91,7 @@ def _read_streams(requests: pl.DataFrame, chunks: pl.LazyFrame) -> pl.DataFrame:
     is_timed = kind.is_in(OUTPUT_KINDS) & ~((kind == "reasoning") & (pl.col("hidden_tokens") > 0))
     is_first = at_ns < pl.col("start_ns") + _TOGETHER_NS
     if requests.is_empty():
-        chunks = chunks.clear()
+        chunks = chunks.clear()  # as for most runs, which are then spared a second reading of the log
     streams = chunks.join(requests.lazy().select("id", "start_ns", "hidden_tokens"), on="id").group_by("id")
     return streams.agg(
         timed_chunks=is_timed.sum(),

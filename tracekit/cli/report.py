@@ -1,7 +1,7 @@
 """tracekit report"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +16,12 @@ _FIGURES = "Figures"
 
 
 def command(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that replay wrote.")],
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...", help="A folder that replay wrote. Several, or a folder of them, get a row each."
+        ),
+    ],
     slo: Slos = None,
     by: By = None,
     start: Annotated[
@@ -41,7 +46,10 @@ def command(
     ] = False,
     markdown: Markdown = False,
     csv: Annotated[
-        bool, typer.Option("--csv", help="Print a row for the run and one for each group.", rich_help_panel=FORMS)
+        bool,
+        typer.Option(
+            "--csv", help="Print a row for the run and one for each group, or for each run.", rich_help_panel=FORMS
+        ),
     ] = False,
     json: Json = False,
     force: Force = False,
@@ -49,13 +57,16 @@ def command(
     """Say what a run's numbers mean: the verdict, latencies, throughput and SLOs.
 
     Example: tracekit report runs/first --slo 'ttft_p99<500ms' --by turn --html report.html
+
+    Example: tracekit report runs --html history.html
     """
-    from tracekit.jobs.report import report
+    from tracekit.jobs.report import History, report
 
     if json + markdown + csv > 1:
         raise InputError("--json, --markdown and --csv each take all of standard output. Choose one.")
+    given: Any = runs[0] if len(runs) == 1 else runs
     result = report(
-        run,
+        given,
         slo=slo,
         by=by,
         start=start,
@@ -73,6 +84,8 @@ def command(
         show(result, json)
     if html:
         notice(f"Wrote {html}. Open it in a browser.")
+    elif isinstance(result, History) and not (json or markdown or csv):
+        notice("\nNext: --html history.html draws each figure over time.")
     elif not (json or markdown or csv):
         notice("\nNext: --html report.html draws it, and --by turn or --by input-length splits it.")
     raise typer.Exit(result.exit_status)

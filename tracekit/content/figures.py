@@ -18,6 +18,15 @@ class NamedTotals(TraceTotals):
     name: str | None
 
 
+class BatchTotals(TypedDict):
+    """Of the embeddings requests, or the rerank ones."""
+
+    api: str
+    requests: int
+    mean_texts: float | None
+    mean_tokens: float | None
+
+
 class Spread(TypedDict):
     mean: float
     min: float
@@ -65,6 +74,7 @@ class TraceFigures(TraceTotals):
     session_s: Spread | None
     think_ms: Spread | None
     interarrival_ms: Spread | None
+    batch_apis: list[BatchTotals]
     cache: CacheNeeds
     groups: list[NamedTotals]
     models: list[NamedTotals]

@@ -4,6 +4,11 @@ from typing import NamedTuple
 
 import polars as pl
 
+from tracekit.wire.apis import BATCH_APIS
+
+IS_BATCH = pl.col("api").is_in(BATCH_APIS).fill_null(False)
+"""Embeddings and reranking, which are in no hit ratio: their servers keep no prompts."""
+
 
 class HitTokens(NamedTuple):
     """For each request, or null where it does not count."""

@@ -8,8 +8,16 @@ import polars as pl
 from tracekit.common.units import MS, SECOND
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
-from tracekit.content.figures import CacheNeeds, NamedTotals, RateOverTime, Spread, TraceFigures, TraceTotals
-from tracekit.content.hits import HitTokens, ideal_hits, ratio, seen_hits
+from tracekit.content.figures import (
+    BatchTotals,
+    CacheNeeds,
+    NamedTotals,
+    RateOverTime,
+    Spread,
+    TraceFigures,
+    TraceTotals,
+)
+from tracekit.content.hits import IS_BATCH, HitTokens, ideal_hits, ratio, seen_hits
 from tracekit.content.lru import LruCurve, PromptTree
 from tracekit.trace.graph import positions_of
 from tracekit.trace.history import IS_REPLAYED, blocks_of
@@ -37,6 +45,7 @@ def describe(trace: Trace) -> Description:
         pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")
     )
     gaps, fan_in = requests["arrival_ns"].diff().drop_nulls(), requests["parent_count"]
+    generating = requests.filter(~IS_BATCH)
     figures: TraceFigures = {
         "trace": trace.name,
         **_totals(requests, trace.duration_ns),
@@ -50,12 +59,13 @@ def describe(trace: Trace) -> Description:
         "unknown_output_tokens": requests["output_tokens"].null_count(),
         "burstiness": _burstiness(gaps),
         "rate_over_time": _rate_over_time(requests["arrival_ns"], trace.duration_ns),
-        "input_length": _spread(requests["input_tokens"]),
-        "output_length": _spread(requests["output_tokens"]),
+        "input_length": _spread(generating["input_tokens"]),
+        "output_length": _spread(generating["output_tokens"]),
         "turns": _spread(sessions["len"]),
         "session_s": _spread(sessions["ns"] / SECOND),
         "think_ms": _spread(requests["think_ns"] / MS),
         "interarrival_ms": _spread(gaps / MS),
+        "batch_apis": _batch_apis(requests.filter(IS_BATCH)),
         "cache": _cache(curve, requests),
         "groups": _totals_by(requests, "group", trace.duration_ns),
         "models": _totals_by(requests, "model", trace.duration_ns),
@@ -76,13 +86,14 @@ def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
     stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
     for rows in trace.batches():
         has_text, plain = rows["options"].is_not_null(), encoder.convert(rows)
-        hits = cache.hit_tokens(plain)
+        hits = cache.hit_tokens(plain).set(rows.select(IS_BATCH).to_series(), None)
         content = pl.when(has_text).then(pl.lit("text")).when(stored[start : start + rows.height])
         batches.append(
             rows.select(
                 *_KEPT,
                 plain["base"],
                 content=content.then(pl.lit("blocks")).otherwise(pl.lit("lengths")),
+                texts=pl.col("added").list.len() - (pl.col("api") == "rerank"),  # less the query
                 parent_count=pl.col("parents").list.len(),
                 prompt_tokens=plain["input_tokens"],
                 hit_tokens=hits,
@@ -114,7 +125,7 @@ def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> Prom
 
 def _measured_ratio(tokens: HitTokens) -> pl.Expr:
     """Over the requests that a replay would measure."""
-    return ratio(*(count.filter(pl.col("measured") & IS_REPLAYED) for count in tokens))
+    return ratio(*(count.filter(pl.col("measured") & IS_REPLAYED & ~IS_BATCH) for count in tokens))
 
 
 def _total_columns(duration_ns: int) -> dict[str, pl.Expr]:
@@ -138,6 +149,13 @@ def _totals_by(requests: pl.DataFrame, column: str, duration_ns: int) -> list[Na
     totals = requests.group_by(name=column).agg(**_total_columns(duration_ns))
     largest = totals.sort("requests", "name", descending=[True, False]).head(_MOST_LISTED)
     return cast(list[NamedTotals], largest.to_dicts())
+
+
+def _batch_apis(requests: pl.DataFrame) -> list[BatchTotals]:
+    totals = requests.group_by("api").agg(
+        requests=pl.len(), mean_texts=pl.mean("texts"), mean_tokens=pl.mean("input_tokens")
+    )
+    return cast(list[BatchTotals], totals.sort("api").to_dicts())
 
 
 def _counts(values: pl.Series) -> dict[str, int]:

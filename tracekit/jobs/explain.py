@@ -8,10 +8,11 @@ from tracekit.analysis.explain.figures import ExplainFigures
 from tracekit.analysis.explain.perfetto import is_timeline, write_timeline
 from tracekit.analysis.explain.view import explain_view
 from tracekit.analysis.render.result import Result
+from tracekit.analysis.runs import read_run
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath, claim
 from tracekit.common.units import Time
-from tracekit.jobs.report import damage_named, load_run, narrowed, parse_slice
+from tracekit.jobs.report import damage_named, narrowed, parse_slice
 from tracekit.run.read import Run
 
 
@@ -37,7 +38,7 @@ def explain(
     time_slice = parse_slice(start, end)
     if time_slice and request is not None:
         raise InputError("--request names one request, and --from and --to choose among all. Leave out one of them.")
-    run = run if isinstance(run, Run) else load_run(run)
+    run = run if isinstance(run, Run) else read_run(run)
     claimed = nullcontext() if perfetto is None else claim(perfetto, force=force, ours=is_timeline, inputs=[run.path])
     with claimed as timeline, damage_named(run):
         requests = run.requests.select("id", "measured", "due_ns", "planned_ns", "end_ns").collect()

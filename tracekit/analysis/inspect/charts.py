@@ -10,16 +10,18 @@ from tracekit.analysis.render.page import COLORS, Chart, figure, series
 from tracekit.analysis.render.view import number
 from tracekit.common.units import MS, NS_PER_UNIT, SECOND, format_time
 from tracekit.content.figures import TraceFigures
+from tracekit.content.hits import IS_BATCH
 
 _MOST_TICKS = 5  # that fit on a phone
 
 
 def workload_charts(figures: TraceFigures, requests: pl.DataFrame) -> list[Chart]:
     turns = requests["session"].value_counts()["count"]
+    generating = requests.filter(~IS_BATCH)
     charts = [
         _rate_chart(figures, requests),
-        _histogram("Input length", requests["input_tokens"], "tokens in the whole prompt", "requests"),
-        _histogram("Output length", requests["output_tokens"], "tokens", "requests"),
+        _histogram("Input length", generating["input_tokens"], "tokens in the whole prompt", "requests"),
+        _histogram("Output length", generating["output_tokens"], "tokens", "requests"),
         _histogram("Session length", turns, "requests in a session", "sessions"),
         _histogram("Think time", requests["think_ns"] / SECOND, "seconds", "requests"),
         _histogram("Time between arrivals", requests["arrival_ns"].diff() / MS, "milliseconds", "requests"),

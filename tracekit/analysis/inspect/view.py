@@ -78,6 +78,10 @@ def _lines(figures: TraceFigures, sketch: bool) -> Iterator[Line]:
     if unknown := max(figures["unknown_input_tokens"], figures["unknown_output_tokens"]):
         tokens += f", unknown for {counted(unknown, 'request')}"
     yield Line("tokens", f"{tokens}.")
+    for batch in figures["batch_apis"]:
+        size = f"{number(batch['mean_texts'])} texts and {number(batch['mean_tokens'])} tokens"
+        text = f"{counted(batch['requests'], 'request')}, with {size} on average."
+        yield Line(batch["api"], f"{text} The cache figures and the lengths below leave them out.")
     yield Line("cache", _cache(figures))
     if waiting := figures["requests_with_parents"]:
         joins = f", {figures['joins']:,} of them for several" if figures["joins"] else ""

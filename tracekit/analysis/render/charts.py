@@ -25,7 +25,7 @@ def line(name: str, x: object, y: Any, color: str, dash: str = "solid", **style:
         return []
     # A point between two breaks has no line to lie on.
     is_alone = values.is_not_null() & values.shift(1).is_null() & values.shift(-1).is_null()
-    sizes = 4 if values.count() < _FEW_POINTS else is_alone * 4
+    sizes = 4 if values.count() < _FEW_POINTS else is_alone.cast(pl.Int8) * 4
     drawn = {
         "line": {"color": color, "dash": dash, "width": 1.6},
         "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}},

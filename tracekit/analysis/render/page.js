@@ -1,7 +1,9 @@
 const { figures, template, data } = JSON.parse(document.getElementById("payload").textContent);
 const plots = [...document.querySelectorAll(".plot")];
-const config = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
-const TICK_PIXELS = 85;
+const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
+// On a phone the buttons would cover the legend. A double click resets the zoom there too.
+const config = { responsive: true, displaylogo: false, modeBarButtons, displayModeBar: innerWidth > 600 && "hover" };
+const TICK_PIXELS = 66;
 
 function clockTime(runSeconds, decimals = 0) {
   const time = new Date((data.startUnixS + runSeconds) * 1000).toISOString();

@@ -83,8 +83,20 @@ def claim_page(output: StrPath | None, *, force: bool, inputs: Iterable[StrPath]
         yield path
 
 
-def write_page(path: Path, view: View, charts: Sequence[Chart], *, script: str = "", data: object = None) -> None:
-    """`script` is the package's own JavaScript. It runs once the charts are drawn, and sees `data` and `plots`."""
+def write_page(
+    path: Path,
+    view: View,
+    charts: Sequence[Chart],
+    *,
+    script: str = "",
+    data: object = None,
+    charts_first: bool = False,
+) -> None:
+    """`script` is the package's own JavaScript. It runs once the charts are drawn, and sees `data` and `plots`.
+
+    `charts_first` puts them before the view's last part, for when that is a long table.
+    """
+    split = len(view.parts) - charts_first
     figures = {"figures": [chart.figure for chart in charts], "template": _TEMPLATE, "data": data}
     # With no "<" in it, nothing in the JSON can end its script element.
     payload = orjson.dumps(figures, default=_as_list).decode().replace("<", "\\u003c")
@@ -95,8 +107,9 @@ def write_page(path: Path, view: View, charts: Sequence[Chart], *, script: str =
 <title>{_text(view.title)}</title>
 <style>{(own / "page.css").read_text("utf-8")}</style>
 <h1>{_text(view.title)}</h1>
-{"".join(_parts(view))}
+{"".join(_parts(view.parts[:split]))}
 <main>{"".join(map(_chart, charts))}</main>
+{"".join(_parts(view.parts[split:]))}
 <script type="application/json" id="payload">{payload}</script>
 <script>{(files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")}</script>
 <script type="module">{(own / "page.js").read_text("utf-8")}{script}
@@ -114,8 +127,8 @@ def _text(text: object) -> str:
     return html.escape(printable(text))
 
 
-def _parts(view: View) -> Iterator[str]:
-    for are_lines, parts in itertools.groupby(view.parts, lambda part: isinstance(part, Line)):
+def _parts(all_parts: Sequence[Line | Table]) -> Iterator[str]:
+    for are_lines, parts in itertools.groupby(all_parts, lambda part: isinstance(part, Line)):
         inner = "".join(_line(part) if isinstance(part, Line) else _table(part) for part in parts)
         yield f"<dl>{inner}</dl>" if are_lines else inner
 

@@ -22,7 +22,7 @@ def listed_requests(measured: pl.DataFrame, figures: ReportFigures) -> pl.DataFr
     if not ids:
         wait = pl.coalesce("first_token_ns", "end_ns") - pl.col("due_ns")
         ids = measured.filter(metrics.is_ok()).top_k(_SLOWEST, by=wait).sort(wait, descending=True)["id"].to_list()
-    ids += measured.filter(pl.col("status") == "failed").sort("due_ns")["id"].head(_FAILED)
+    ids += measured.filter(pl.col("status") == "failed").sort("due_ns")["id"].head(_FAILED).to_list()
     order = pl.DataFrame({"id": list(dict.fromkeys(ids))}, {"id": pl.Int64})
     causes = {request["id"]: cause_list(request["causes"]) for request in slowest}
     why = pl.col("id").replace_strict(causes, default=None, return_dtype=pl.String)
@@ -37,10 +37,10 @@ def named_requests(figures: ReportFigures) -> list[int]:
 def culprit_tables(listed: pl.DataFrame, figures: ReportFigures, start_unix_ns: int) -> Iterator[Table]:
     causes = [cause for cause in figures["why_slow"]["causes"] if cause["share"] >= _LEAST_SHARE]
     if causes:
-        rows = [[cause["cause"], percent(cause["share"]), cause["words"], cause["remedy"]] for cause in causes]
+        rows = [[cause["cause"], f"{cause['share']:.0%} was spent {cause['words']}. {cause['remedy']}"] for cause in causes]
         links = [_link(cause["request"]) for cause in causes]
         caption = "Shares of the time that the slowest tenth of the requests lost."
-        yield Table(["Cause", "share", "spent", "remedy"], rows, caption, links=links)
+        yield Table(["Cause", "lost time, and the usual remedy"], rows, caption, links=links)
     if listed.height:
         yield _request_table(listed, figures, start_unix_ns)
 

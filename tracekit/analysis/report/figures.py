@@ -122,6 +122,18 @@ class GroupFigures(RequestLatencies, Shares):
     goodput: Goodput | None
 
 
+class BatchFigures(TypedDict):
+    """Of one model's embeddings or rerank requests."""
+
+    api: str
+    model: str | None
+    requests: RequestCounts
+    e2e_ms: Distribution
+    requests_per_s: float | None
+    input_tokens_per_s: float | None
+    mean_batch_size: float | None
+
+
 class TimeSlice(TypedDict):
     """--from and --to."""
 
@@ -163,6 +175,7 @@ class ReportFigures(Latencies, Shares):
     steady_state: SteadyState | None
     slos: list[SloFigures]
     goodput: Goodput | None
+    batch_apis: list[BatchFigures]
     by: str | None
     groups: list[GroupFigures]
     notes: list[Note]

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from tracekit.analysis import metrics
+from tracekit.analysis.intervals import Floats
 from tracekit.analysis.metric_table import JUDGED, Latency
-from tracekit.analysis.phases import open_at, session_spans, spans
+from tracekit.analysis.phases import session_spans, spans
 from tracekit.analysis.render import charts
 from tracekit.analysis.render.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, TEAL, Series, limit_line, line
 from tracekit.analysis.render.page import COLORS, TIME_CHART, Chart, figure, series
@@ -17,12 +18,14 @@ from tracekit.analysis.report.figures import ReportFigures
 from tracekit.analysis.report.summary import server_readings
 from tracekit.analysis.slo import parse_slo
 from tracekit.analysis.steps.find import Steps
+from tracekit.analysis.verdict.backlog import open_at
 from tracekit.common.units import MS, SECOND
 
 _REQUESTS_A_WINDOW, _LEAST_WINDOWS, _MOST_WINDOWS = 15, 12, 150
 _MOMENTS = 500  # about as many as a chart has pixels
 _MOST_SHADES = 100
-_LONG_SILENCE = 8  # usual gaps. Random arrivals leave such a silence once in 3,000, so it is an outage or a lull
+_LONG_SILENCE = 12  # median gaps. Random arrivals leave such a silence once in 4,000, so it is an outage or a lull
+_MISSED_READINGS = 2.5  # likewise for /metrics, which is read at a steady pace
 _FAR_ABOVE = 20  # a limit this many times the highest point would flatten the lines, so it is not drawn
 
 
@@ -52,22 +55,19 @@ class TimeAxis:
         return Chart(title, figure(lines and [*lines, *self.failures], "run time, s", unit, **layout), caption)
 
     def windows(
-        self, rows: pl.DataFrame, at: pl.Expr, width_ns: float | None = None, **values: pl.Expr
+        self, rows: pl.DataFrame, at: str, values: dict[str, pl.Expr], *, count: int = 0, silence: float = _LONG_SILENCE
     ) -> pl.DataFrame:
-        """`values` by window, each at its `time`. A row of nulls stands wherever the rows fell silent for long."""
-        width_ns = width_ns or self.window_ns
-        rows = rows.with_columns(at=at).filter(pl.col("at").is_between(self.first_ns, self.last_ns)).sort("at")
-        gap = pl.col("at").diff()
-        # For random arrivals the median gap is 0.7 of the mean, and unlike the mean no outage can stretch it.
-        is_silence = gap > pl.max_horizontal(_LONG_SILENCE * gap.median() / 0.7, width_ns / 2)
-        keys = {"stretch": is_silence.fill_null(False).cum_sum(), "window": (pl.col("at") - self.first_ns) // width_ns}
-        windows = rows.group_by(**keys).agg(time=pl.col("at").mean() / SECOND, **values)
+        """`values` by window, each at its `time`. A row of nulls stands where no row came for `silence` usual gaps."""
+        width_ns = (self.last_ns - self.first_ns) / count if count else self.window_ns
+        rows = rows.filter(pl.col(at).is_between(self.first_ns, self.last_ns)).sort(at)
+        gap = pl.col(at).diff()
+        is_silence = gap > pl.max_horizontal(silence * gap.median(), width_ns)
+        rows = rows.with_columns(
+            stretch=is_silence.fill_null(False).cum_sum(), window=(pl.col(at) - self.first_ns) // width_ns
+        )
+        windows = rows.group_by("stretch", "window").agg(time=pl.col(at).mean() / SECOND, **values)
         breaks = windows.select(pl.col("stretch").unique())
-        windows = pl.concat([windows, breaks], how="diagonal").sort("stretch", "window", nulls_last=True)
-        # Each stretch adds points, so traffic that comes in thousands of bursts is drawn unbroken.
-        if breaks.height > _MOMENTS:
-            return rows.group_by(keys["window"]).agg(time=pl.col("at").mean() / SECOND, **values).sort("time")
-        return windows
+        return pl.concat([windows, breaks], how="diagonal").sort("stretch", "window", nulls_last=True)
 
 
 def time_axis(measured: pl.DataFrame, figures: ReportFigures) -> TimeAxis:
@@ -99,7 +99,7 @@ def load_charts(axis: TimeAxis, requests: pl.DataFrame) -> Iterator[Chart]:
         per_s = np.histogram(times.drop_nulls().to_numpy(), edges)[0] * SECOND / axis.window_ns
         return line(name, (edges[:-1] + axis.window_ns / 2) / SECOND, per_s, color)
 
-    def level(name: str, held: Any, color: str) -> list[Series]:
+    def level(name: str, held: tuple[Floats, Floats], color: str) -> list[Series]:
         return line(name, moments / SECOND, open_at(*held, moments), color)
 
     rates = rate("due", requests["due_ns"], BLUE) + rate("ended ok", requests.filter(metrics.is_ok())["end_ns"], GREEN)
@@ -132,7 +132,7 @@ def latency_charts(axis: TimeAxis, measured: pl.DataFrame, figures: ReportFigure
         yield axis.chart(latency.title, lines, "ms", caption)
 
     delays = {"lateness": metrics.lateness_ms().max(), "gate_wait": metrics.gate_wait_ms().max()}
-    windows = axis.windows(measured, pl.col("due_ns"), None, **delays)
+    windows = axis.windows(measured, "due_ns", delays)
     lines = line("lateness", windows["time"], windows["lateness"], PURPLE)
     if figures["prefill_slots"]["limit"]:
         lines += line("gate wait", windows["time"], windows["gate_wait"], ORANGE)
@@ -142,20 +142,19 @@ def latency_charts(axis: TimeAxis, measured: pl.DataFrame, figures: ReportFigure
 def _percentile_lines(axis: TimeAxis, measured: pl.DataFrame, latency: Latency) -> list[Series]:
     known = measured.filter(metrics.is_ok()).select("due_ns", ms=latency.ms).drop_nulls()
     values = {name: metrics.percentile(pl.col("ms"), share) for name, share in metrics.PERCENTILES.items()}
-    windows = axis.windows(known, pl.col("due_ns"), None, **values)
+    windows = axis.windows(known, "due_ns", values)
     colors = zip(values, (BLUE, TEAL, ORANGE), strict=True)
     return [drawn for name, color in colors for drawn in line(name, windows["time"], windows[name], color)]
 
 
 def step_charts(axis: TimeAxis, steps: Steps) -> Iterator[Chart]:
     replicas = steps.replicas[: len(COLORS)]
-    width_ns = (axis.last_ns - axis.first_ns) / (_MOMENTS / 2)
     step_ms = pl.col("duration_ns").filter(~pl.col("after_idle")) / MS
     batches: list[Series] = []
     times: list[Series] = []
     for replica, color in zip(replicas, COLORS, strict=False):
         values = {"batch": pl.mean("decodes"), "median": step_ms.median(), "longest": step_ms.max()}
-        windows = axis.windows(replica.frame(), pl.col("end_ns"), width_ns, **values)
+        windows = axis.windows(replica.frame(), "end_ns", values, count=_MOMENTS // 3)
         if len(replicas) == 1:
             batches += line("decoding", windows["time"], windows["batch"], BLUE)
             times += line("longest", windows["time"], windows["longest"], ORANGE)
@@ -177,13 +176,13 @@ def step_charts(axis: TimeAxis, steps: Steps) -> Iterator[Chart]:
 
 def server_charts(axis: TimeAxis, server: pl.LazyFrame) -> Iterator[Chart]:
     servers = server_readings(server).partition_by("url")
-    width_ns = (axis.last_ns - axis.first_ns) / max(_MOMENTS // max(len(servers), 1), 20)
+    count = max(_MOMENTS // max(len(servers), 1), _LEAST_WINDOWS)
     values = {name: pl.mean(name) for name in ("waiting", "running", "kv_usage")}
     values["hits"] = metrics.hit_ratio("cache_hit_tokens", "cache_query_tokens")
     queues: list[Series] = []
     caches: list[Series] = []
     for index, readings in enumerate(servers):
-        rows = axis.windows(readings, pl.col("at_ns"), width_ns, **values)
+        rows = axis.windows(readings, "at_ns", values, count=count, silence=_MISSED_READINGS)
         whose, one, other, dash = "", ORANGE, BLUE, "solid"
         if len(servers) > 1:
             one = other = COLORS[index % len(COLORS)]

@@ -28,7 +28,7 @@ def write_report_page(
     if measured.is_empty():
         write_page(path, view, [])
         return
-    ok = measured.filter(metrics.is_ok())
+    ok = metrics.without_batches(measured).filter(metrics.is_ok())
     axis = over_time.time_axis(measured, figures)
     listed = listed_requests(measured, figures)
     linked = [*listed["id"], *named_requests(figures)]
@@ -37,7 +37,7 @@ def write_report_page(
     sessions, data = session_charts(in_sessions, run.chunks, linked, axis.range_s, with_text=with_text)
     charts = [
         *over_time.load_charts(axis, requests),
-        *over_time.latency_charts(axis, measured, figures),
+        *over_time.latency_charts(axis, metrics.without_batches(measured), figures),
         *over_time.step_charts(axis, find_steps(run)),
         *over_time.server_charts(axis, run.server),
         distributions(ok, gaps, figures),

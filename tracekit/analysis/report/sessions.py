@@ -86,7 +86,7 @@ def _requests(shown: pl.DataFrame) -> pl.DataFrame:
     latencies = (metrics.ttft_ms(), metrics.tpot_ms(), metrics.e2e_ms())
     return shown.select(
         *("id", "turn", "status", "error_kind", "replica", "input_tokens", "cached_tokens", "output_tokens"),
-        *(latency.round_sig_figs(4) for latency in latencies),
+        *(latency.round(1) for latency in latencies),
         session=pl.col("session").rle_id(),
         due=seconds("due_ns"),
         sent=seconds("sent_ns", "end_ns"),

@@ -1,6 +1,6 @@
 """All the figures of one run, as the object that `report --json` prints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -11,12 +11,12 @@ from tracekit.analysis import metrics, pace
 from tracekit.analysis.explain.causes import why_slow
 from tracekit.analysis.groups import split
 from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, intervals_hold, sample_of
-from tracekit.analysis.metric_table import COSTS, JUDGED, LATENCIES, SHARES, Hardware, Latency
+from tracekit.analysis.metric_table import JUDGED, LATENCIES, Hardware, Latency
 from tracekit.analysis.phases import Span, spans
 from tracekit.analysis.replies import reply_figures
-from tracekit.analysis.render.view import clock_time
+from tracekit.analysis.report import totals
 from tracekit.analysis.report.figures import (
-    Costs,
+    BatchFigures,
     FailureKind,
     Goodput,
     GroupFigures,
@@ -24,12 +24,9 @@ from tracekit.analysis.report.figures import (
     Occupancy,
     PrefillSlots,
     ReportFigures,
-    RequestCounts,
     RequestLatencies,
     ServerFigures,
-    Shares,
     SteadyState,
-    Throughput,
     TimeSlice,
 )
 from tracekit.analysis.report.notes import notes_on
@@ -44,8 +41,6 @@ from tracekit.run.read import Run
 from tracekit.run.schema import RunInfo
 
 Figures = dict[str, Any]
-
-_LOSE_REQUESTS = ("cut_short", "worker_died", "disk_full")  # endings after which the log lacks some that were sent
 
 
 def summarize(
@@ -62,13 +57,13 @@ def summarize(
     """The figures of the measured `requests`, whose ITL is `gaps`."""
     info = run.info
     measured = requests.filter("measured")
-    ok = measured.filter(metrics.is_ok()).with_columns(block())
+    ok = metrics.without_batches(measured).filter(metrics.is_ok()).with_columns(block())
     seconds = pace.duration_s(measured)
     load = judge_load(requests, scheduled=info.has_schedule)
     client = judge_client(measured, run.info.recording)
     workload = judge_workload(requests, info)
-    throughput = _throughput(ok, seconds, gpus)
-    slo_results = check_slos(measured, slos, gaps, is_whole=info.ended not in _LOSE_REQUESTS)
+    throughput = totals.throughput(ok, seconds, gpus)
+    slo_results = check_slos(measured, slos, gaps, is_whole=totals.is_whole(info))
     groups = split(measured, by) if by else {}
 
     def distribution(latency: Latency) -> Distribution:
@@ -81,23 +76,23 @@ def summarize(
     latencies = cast(Latencies, {latency.key: distribution(latency) for latency in LATENCIES.values()})
     figures: ReportFigures = {
         "run": str(run.path),
-        "started": clock_time(info.start_unix_ns, "%Y-%m-%dT%H:%M:%SZ") if info.start_unix_ns else None,
+        "started": totals.started(info),
         "labels": info.labels,
         "simulated": info.target.simulated,
         "prediction": prediction_of(info, is_whole_run=time_slice is None),
         "ended": info.ended,
         "slice": time_slice,
         "verdict": {"load": load.verdict, "client": client.verdict, "workload": workload.verdict},
-        "requests": _counts(measured),
+        "requests": totals.counts(measured),
         "unmeasured_requests": requests.height - measured.height,
         "failures": _failures(measured),
         "duration_s": seconds,
         **latencies,
-        **_shares(measured),
+        **totals.shares(measured),
         "intervals_hold": intervals_hold(ok),
         "throughput": throughput,
-        "cost": _costs(throughput, Hardware(gpus, gpu_cost), len(info.target.urls)),
-        "concurrency": _occupancy(*spans(measured, "sent_ns"), seconds),
+        "cost": totals.costs(throughput, Hardware(gpus, gpu_cost), info),
+        "concurrency": _in_flight(requests, seconds, time_slice),
         "prefill_slots": _prefill_slots(measured, info, seconds),
         "speedup": pace.speedup(measured, info),
         "cache_warm_at_start": workload.warm_at_start,
@@ -110,25 +105,13 @@ def summarize(
         "steady_state": _steady_state(ok, load.steady, gpus) if load.steady else None,
         "slos": [result.to_json() for result in slo_results],
         "goodput": _goodput(measured, slos, seconds),
+        "batch_apis": _batch_apis(measured, seconds),
         "by": by,
         "groups": [_group(label, rows, slos, seconds) for label, rows in groups.items()],
         "notes": [],
     }
     figures["notes"] = notes_on(info, figures, ok, workload.notes)
     return figures
-
-
-def _counts(requests: pl.DataFrame) -> RequestCounts:
-    def count(status: str) -> int:
-        return int((requests["status"] == status).sum())
-
-    return {
-        "total": requests.height,
-        "ok": count("ok"),
-        "failed": count("failed"),
-        "cancelled": count("cancelled"),
-        "skipped": count("skipped"),
-    }
 
 
 def _failures(requests: pl.DataFrame) -> list[FailureKind]:
@@ -142,10 +125,6 @@ def _latencies(ok: pl.DataFrame) -> RequestLatencies:
     return cast(RequestLatencies, {latency.key: sample_of(ok, latency.ms).summary() for latency in latencies})
 
 
-def _shares(requests: pl.DataFrame) -> Shares:
-    return cast(Shares, requests.select(share.value for share in SHARES.values()).row(0, named=True))
-
-
 def _whole_sessions(requests: pl.DataFrame, info: RunInfo, latency: Latency) -> pl.DataFrame:
     """A run that ends before its trace does leaves sessions without their last turns, which are not in the log."""
     is_whole = (metrics.is_ok() & pl.col("measured")).all()
@@ -155,28 +134,21 @@ def _whole_sessions(requests: pl.DataFrame, info: RunInfo, latency: Latency) -> 
     return requests.group_by("session", maintain_order=True).agg(latency.ms, times, whole=is_whole).filter("whole")
 
 
-def _throughput(ok: pl.DataFrame, seconds: float | None, gpus: int | None) -> Throughput:
-    rates = pace.rates(ok, seconds)
-    for name in ("input_tokens", "output_tokens"):
-        per_s = rates[f"{name}_per_s"]
-        rates[f"{name}_per_min"] = None if per_s is None else per_s * 60
-        rates[f"{name}_per_s_per_gpu"] = None if per_s is None or not gpus else per_s / gpus
-    tpot_ms = ok.select(metrics.tpot_ms().median()).item()
-    rates["output_tokens_per_s_per_user"] = 1000 / tpot_ms if tpot_ms else None
-    return cast(Throughput, rates)
-
-
-def _costs(throughput: Mapping[str, Any], hardware: Hardware, servers: int) -> Costs | None:
-    if (per_hour := hardware.cost_per_hour(servers)) is None:
-        return None
-    costs = {name: cost.of(throughput[cost.rate.name], per_hour) for name, cost in COSTS.items()}
-    return cast(Costs, {"gpus": hardware.priced_gpus(servers), "gpu_cost": hardware.gpu_cost, **costs})
-
-
 def _occupancy(starts: Times, ends: Times, seconds: float | None) -> Occupancy:
     if not (seconds and len(starts)):
         return {"mean": None, "max": None}
     return {"mean": float(np.sum(ends - starts)) / SECOND / seconds, "max": int(open_at(starts, ends, starts).max())}
+
+
+def _in_flight(requests: pl.DataFrame, seconds: float | None, time_slice: TimeSlice | None) -> Occupancy:
+    """In a slice, those that were sent before it count too, and only while its own were coming due."""
+    measured = requests.filter("measured")
+    first, last = measured.select(first=metrics.at_ns().min(), last=metrics.at_ns().max()).row(0)
+    if time_slice is None or first == last:
+        return _occupancy(*spans(measured, "sent_ns"), seconds)
+    during = requests.filter(pl.col("end_ns") > first, pl.col("sent_ns") < last)
+    starts, ends = spans(during, "sent_ns")
+    return _occupancy(starts.clip(first), ends.clip(max=last), (last - first) / SECOND)
 
 
 def _prefill_slots(requests: pl.DataFrame, info: RunInfo, seconds: float | None) -> PrefillSlots:
@@ -212,24 +184,44 @@ def _steady_state(ok: pl.DataFrame, span: Span, gpus: int | None) -> SteadyState
         "to_s": span.to_s,
         "requests": rows.height,
         **_latencies(rows),
-        "throughput": _throughput(rows, span.to_s - span.from_s, gpus),
+        "throughput": totals.throughput(rows, span.to_s - span.from_s, gpus),
     }
 
 
 def _goodput(requests: pl.DataFrame, slos: Sequence[Slo], seconds: float | None) -> Goodput | None:
     if not any(slo.bounds_each for slo in slos):
         return None
-    good, share = requests.select(is_good(slos).sum(), share=is_good(slos).mean()).row(0)
+    good, share = metrics.without_batches(requests).select(is_good(slos).sum(), share=is_good(slos).mean()).row(0)
     return {"requests": good, "share": share, "requests_per_s": good / seconds if seconds else None}
 
 
+def _batch_apis(measured: pl.DataFrame, seconds: float | None) -> list[BatchFigures]:
+    found: list[BatchFigures] = []
+    for rows in (
+        measured.filter(metrics.is_batch()).sort("api", "model", maintain_order=True).partition_by("api", "model")
+    ):
+        ok, rates = rows.filter(metrics.is_ok()), pace.rates(rows, seconds)
+        found.append(
+            {
+                "api": rows["api"][0],
+                "model": rows["model"][0],
+                "requests": totals.counts(rows),
+                "e2e_ms": sample_of(ok, metrics.e2e_ms()).summary(),
+                "requests_per_s": rates["requests_per_s"],
+                "input_tokens_per_s": rates["input_tokens_per_s"],
+                "mean_batch_size": ok.select(pl.mean("batch_size")).item() if "batch_size" in ok.columns else None,
+            }
+        )
+    return found
+
+
 def _group(label: str, requests: pl.DataFrame, slos: Sequence[Slo], seconds: float | None) -> GroupFigures:
-    ok = requests.filter(metrics.is_ok()).with_columns(block())
+    ok = metrics.without_batches(requests).filter(metrics.is_ok()).with_columns(block())
     return {
         "label": label,
-        "requests": _counts(requests),
+        "requests": totals.counts(requests),
         **_latencies(ok),
-        **_shares(requests),
-        "throughput": _throughput(ok, seconds, None),
+        **totals.shares(requests),
+        "throughput": totals.throughput(ok, seconds, None),
         "goodput": _goodput(requests, slos, seconds),
     }

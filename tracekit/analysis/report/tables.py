@@ -28,7 +28,7 @@ def latency_tables(figures: ReportFigures, *, intervals: bool) -> Iterator[Table
 def _shown_latencies(figures: Mapping[str, Any]) -> Distributions:
     """Without the rows that would only repeat another."""
     names = [name for name in JUDGED if name != "answer" or figures["answer_ms"] != figures["ttft_ms"]]
-    if figures["session_ms"]["count"] != figures["e2e_ms"]["count"]:
+    if figures["session_ms"]["count"] != figures["e2e_ms"]["count"] or figures["batch_apis"]:
         names.append("session")
     if figures["prefill_slots"]["limit"]:
         names += ["gate_wait", "ttft_from_due"]
@@ -63,6 +63,17 @@ def _interval_table(figures: ReportFigures, shown: Distributions) -> Table:
     if not figures["intervals_hold"]:
         caption = "Do not rely on these: the run is short, or its slow spells are long. They are too narrow."
     return Table(["Interval, ms", *_STATISTICS], rows, caption)
+
+
+def batch_table(figures: ReportFigures) -> Table:
+    rows: list[list[Cell]] = []
+    for batch in figures["batch_apis"]:
+        counts, e2e = batch["requests"], batch["e2e_ms"]
+        names: list[Cell] = [batch["api"], batch["model"], counts["ok"], counts["total"] - counts["ok"]]
+        rows.append([*names, e2e["p50"], e2e["p99"], batch["input_tokens_per_s"], batch["mean_batch_size"]])
+    is_all = sum(batch["requests"]["total"] for batch in figures["batch_apis"]) == figures["requests"]["total"]
+    caption = "" if is_all else "These generate no text, so the latencies and rates above leave them out."
+    return Table(["API", "model", "ok", "not ok", "E2E p50", "E2E p99", "tokens/s", "texts a request"], rows, caption)
 
 
 def group_table(figures: ReportFigures) -> Table:

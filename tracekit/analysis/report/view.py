@@ -10,7 +10,7 @@ from tracekit.analysis.render.view import Line, Table, Tone, View, counted, mome
 from tracekit.analysis.replies import reply_lines
 from tracekit.analysis.report.figures import ReportFigures, TimeSlice
 from tracekit.analysis.report.prediction import prediction_lines
-from tracekit.analysis.report.tables import group_table, latency_tables
+from tracekit.analysis.report.tables import batch_table, group_table, latency_tables
 from tracekit.analysis.slo import SloFigures, parse_slo
 from tracekit.analysis.verdict.view import episode_tables
 from tracekit.common.units import SECOND, format_time
@@ -37,17 +37,23 @@ def report_view(info: RunInfo, figures: ReportFigures, *, quote_errors: bool = T
         for lines in (_load, _tokens, _cost, _cache, _server):
             parts += lines(figures)
         parts += episode_tables(figures["load"]["episodes"])
+    if figures["batch_apis"]:
+        parts.append(batch_table(figures))
     if figures["groups"]:
         parts.append(group_table(figures))
     return View(_title(info, figures), parts)
 
 
 def _title(info: RunInfo, figures: ReportFigures) -> str:
-    options = info.options
     target = "the simulated server" if info.target.simulated else ", ".join(info.target.urls)
-    facts = [f"{info.trace.name} on {target}"]
-    if info.prediction:
-        facts = [f"{info.trace.name} predicted on {counted(len(info.target.urls), 'replica')}"]
+    where = f"predicted on {counted(len(info.target.urls), 'replica')}" if info.prediction else f"on {target}"
+    facts = [f"{info.trace.name} {where}", *load_options(info)]
+    facts += [f"{key}={value}" for key, value in info.labels.items()]
+    return f"{figures['run']}{_slice_name(figures['slice'])}: {', '.join(facts)}"
+
+
+def load_options(info: RunInfo) -> list[str]:
+    options, facts = info.options, []
     if len(info.target.urls) > 1 and "router" in options:
         facts.append(f"{options['router']} router")
     if "mode" in options:
@@ -58,7 +64,7 @@ def _title(info: RunInfo, figures: ReportFigures) -> str:
         facts.append(f"speed {_times(options['speed'])}")
     if options.get("scale", 1) != 1:
         facts.append(f"scale {_times(options['scale'])}")
-    return f"{figures['run']}{_slice_name(figures['slice'])}: {', '.join(facts)}"
+    return facts
 
 
 def _slice_name(time_slice: TimeSlice | None) -> str:

@@ -1,0 +1,57 @@
+"""The figures that a run's report shares with its row among many runs."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import polars as pl
+
+from tracekit.analysis import metrics, pace
+from tracekit.analysis.metric_table import COSTS, SHARES, Hardware
+from tracekit.analysis.render.view import clock_time
+from tracekit.analysis.report.figures import Costs, RequestCounts, Shares, Throughput
+from tracekit.run.schema import RunInfo
+
+
+def started(info: RunInfo) -> str | None:
+    return clock_time(info.start_unix_ns, "%Y-%m-%dT%H:%M:%SZ") if info.start_unix_ns else None
+
+
+def is_whole(info: RunInfo) -> bool:
+    """Whether every request that was sent is in the log."""
+    return info.ended not in ("cut_short", "worker_died", "disk_full")
+
+
+def counts(requests: pl.DataFrame) -> RequestCounts:
+    def count(status: str) -> int:
+        return int((requests["status"] == status).sum())
+
+    return {
+        "total": requests.height,
+        "ok": count("ok"),
+        "failed": count("failed"),
+        "cancelled": count("cancelled"),
+        "skipped": count("skipped"),
+    }
+
+
+def shares(requests: pl.DataFrame) -> Shares:
+    return cast(Shares, requests.select(share.value for share in SHARES.values()).row(0, named=True))
+
+
+def throughput(ok: pl.DataFrame, seconds: float | None, gpus: int | None) -> Throughput:
+    rates = pace.rates(ok, seconds)
+    for name in ("input_tokens", "output_tokens"):
+        per_s = rates[f"{name}_per_s"]
+        rates[f"{name}_per_min"] = None if per_s is None else per_s * 60
+        rates[f"{name}_per_s_per_gpu"] = None if per_s is None or not gpus else per_s / gpus
+    tpot_ms = ok.select(metrics.tpot_ms().median()).item()
+    rates["output_tokens_per_s_per_user"] = 1000 / tpot_ms if tpot_ms else None
+    return cast(Throughput, rates)
+
+
+def costs(rates: Mapping[str, Any], hardware: Hardware, info: RunInfo) -> Costs | None:
+    servers = len(info.target.urls)
+    if (per_hour := hardware.cost_per_hour(servers)) is None:
+        return None
+    prices = {name: cost.of(rates[cost.rate.name], per_hour) for name, cost in COSTS.items()}
+    return cast(Costs, {"gpus": hardware.priced_gpus(servers), "gpu_cost": hardware.gpu_cost, **prices})
