@@ -6,6 +6,7 @@ import pytest
 from testbed.queues import requests
 from tracekit.analysis import metrics
 from tracekit.analysis.groups import split
+from tracekit.analysis.metric_table import LATENCIES
 
 
 def values(rows, metric):
@@ -44,9 +45,10 @@ def test_a_user_waits_for_ever_only_for_what_the_server_lost():
         error_kind=[None, "cut_stream", "parent_failed", "client_files", "interrupted", "run_ended"],
         first_token_ns=[10**8, 10**8, None, None, 10**8, None],
     )
-    assert values(rows, metrics.user_ms("ttft")) == [100, math.inf, math.inf, None, 100, None]
-    assert values(rows, metrics.user_ms("e2e")) == [1000, math.inf, math.inf, None, None, None]
-    assert values(rows, metrics.waited_ms("e2e")) == [None, None, None, None, 1000, 1000]
+    assert values(rows, LATENCIES["ttft"].user_ms) == [100, math.inf, math.inf, None, 100, None]
+    assert values(rows, LATENCIES["e2e"].user_ms) == [1000, math.inf, math.inf, None, None, None]
+    assert values(rows, LATENCIES["e2e"].waited_ms) == [None, None, None, None, 1000, 1000]
+    assert values(rows, LATENCIES["e2e"].worst_ms) == [1000, math.inf, math.inf, math.inf, None, None]
 
 
 def test_hit_ratio_weighs_by_tokens_and_is_null_without_counts():

@@ -18,6 +18,7 @@ from tracekit.content.hits import HitTokens, ideal_hits, ratio, seen_hits
 Better = Literal["lower", "higher"]
 
 _SECONDS_AN_HOUR = 3600
+_IS_APART = metrics.is_batch() & ~metrics.is_batch().all()  # the rows that `metrics.without_batches` leaves out
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,15 @@ class Latency:
         if self.doubtful is not None:
             is_known &= ~self.doubtful
         value = metrics.between_ms("due_ns", self.ends_at) if self.ends_at else self.ms
-        return pl.when(metrics.is_lost()).then(math.inf).when(is_known).then(value).alias(self.key)
+        return (
+            pl.when(_IS_APART)
+            .then(None)
+            .when(metrics.is_lost())
+            .then(math.inf)
+            .when(is_known)
+            .then(value)
+            .alias(self.key)
+        )
 
     @property
     def worst_ms(self) -> pl.Expr:
@@ -55,7 +64,7 @@ class Latency:
 
         Null only for a request that has no such latency, or that was cut off first: see `waited_ms`.
         """
-        is_excused = metrics.is_cut_off()
+        is_excused = metrics.is_cut_off() | _IS_APART
         if self.applies is not None:
             is_excused |= metrics.is_ok() & ~self.applies.fill_null(True)
         return pl.coalesce(self.user_ms, pl.when(~is_excused).then(math.inf)).alias(self.key)
@@ -64,7 +73,7 @@ class Latency:
     def waited_ms(self) -> pl.Expr:
         """For a request that was cut off before `user_ms` was known, the least that it would have been."""
         so_far = metrics.between_ms("due_ns", "end_ns") if self.ends_at else self.ms
-        return pl.when(metrics.is_cut_off() & self.user_ms.is_null()).then(so_far)
+        return pl.when(metrics.is_cut_off() & ~_IS_APART & self.user_ms.is_null()).then(so_far)
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,26 +124,6 @@ def is_lost() -> pl.Expr:
     return ~(is_ok() | is_cut_off() | is_client_fault())
 
 
-LATENCIES = {"ttft": ttft_ms, "answer": answer_ms, "tpot": tpot_ms, "stall": stall_ms, "e2e": e2e_ms}
-_ENDS = {"ttft": "first_token_ns", "answer": "first_answer_ns", "e2e": "end_ns"}
-
-
-def user_ms(name: str) -> pl.Expr:
-    """One of LATENCIES as SLOs count it: from when the request was due, and infinite if it was lost.
-
-    Null where it is not known: for the client's own faults, and for a request cut off before that point.
-    """
-    value = between_ms("due_ns", _ENDS[name]) if name in _ENDS else LATENCIES[name]()
-    known = is_ok() | (is_cut_off() & pl.lit(name in ("ttft", "answer")))
-    return pl.when(is_lost()).then(math.inf).when(known).then(value).alias(f"{name}_ms")
-
-
-def waited_ms(name: str) -> pl.Expr:
-    """For a request that was cut off before `user_ms` was known, the least that it would have been."""
-    so_far = between_ms("due_ns", "end_ns") if name in _ENDS else LATENCIES[name]()
-    return pl.when(is_cut_off() & user_ms(name).is_null()).then(so_far)
-
-
 def percentile(values: pl.Expr, share: float) -> pl.Expr:
     """Interpolated linearly, as numpy does. Infinite values are allowed."""
     return values.quantile(share, "linear").fill_nan(math.inf)

@@ -26,6 +26,18 @@ def duration_s(requests: pl.DataFrame) -> float | None:
     return (last - first) / SECOND if last is not None and last > first else None
 
 
+def finished_in_slice(requests: pl.DataFrame, to_s: float | None) -> tuple[pl.DataFrame, float | None]:
+    """The requests that ended while a slice lasted, whenever they came, and how long it lasted.
+
+    Its own requests would not do for a rate: behind a backlog, they end long after it.
+    """
+    first, last = requests.select(first=metrics.at_ns().filter("measured").min(), last=pl.max("end_ns")).row(0)
+    last = last if to_s is None else min(last or first, round(to_s * SECOND))
+    if last is None or last <= first:
+        return requests.clear(), None
+    return requests.filter(pl.col("end_ns").is_between(first, last)), (last - first) / SECOND
+
+
 def rates(requests: pl.DataFrame, seconds: float | None) -> dict[str, float | None]:
     """Each rate of the metric table, by name."""
     totals = metrics.without_batches(requests).select(rate.total for rate in RATES.values()).row(0, named=True)

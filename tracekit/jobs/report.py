@@ -21,7 +21,7 @@ from tracekit.analysis.metric_table import Hardware
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.analysis.render.result import Result
 from tracekit.analysis.render.view import to_csv
-from tracekit.analysis.report.figures import TimeSlice
+from tracekit.analysis.report.figures import ReportFigures, TimeSlice
 from tracekit.analysis.report.page import write_report_page
 from tracekit.analysis.report.rows import report_table
 from tracekit.analysis.report.summary import summarize
@@ -41,6 +41,7 @@ _NOT_ANALYSED = ("worker", "response_id", "finish_reason", "upload_end_ns")
 class Report(Result):
     """It stands for its run's folder wherever a path is taken, as in `compare(before, after)`."""
 
+    figures: ReportFigures
     path: Path
 
     def __fspath__(self) -> str:
@@ -135,7 +136,9 @@ def report(
             raise InputError(f"{'--with-text' if with_text else '--intervals'} is for one run. Name only that one.")
         folders = _folders(run)
         with claim_page(html, force=force, inputs=folders) as page:
-            rows = read_history(folders, lambda one: narrowed(_requests_of(one), time_slice), slos, hardware, by)
+            rows = read_history(
+                folders, lambda one: narrowed(_requests_of(one), time_slice), slos, hardware, time_slice, by
+            )
             history = History(rows, history_view(rows))
             if page:
                 write_page(page, history.view, history_charts(history.figures), charts_first=True)

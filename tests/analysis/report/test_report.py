@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import polars as pl
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from testbed.queues import closed_loop, even_chunks, frame, requests, slots, write_run
+from tracekit.analysis.report.figures import ReportFigures
 from tracekit.run.schema import WorkerInfo
 
 DUE = np.arange(100) / 2
@@ -220,3 +222,47 @@ def test_sessions_cut_by_the_duration_do_not_count_as_whole(sim_url, tmp_path):
     trace = trace.with_columns(input_tokens=20, output_tokens=2)
     report = tracekit.replay(trace, output=tmp_path / "run", url=sim_url, duration="300ms", mode="open").figures
     assert (report["requests"]["ok"], report["session_ms"]["count"]) == (4, 1)
+
+
+def test_a_slice_behind_a_backlog_has_the_servers_rate_and_all_that_were_in_flight(run):
+    report = tracekit.report(run(slots(np.arange(400) / 4, 0.5)), start=50, end=60, by="turn")
+    figures = report.figures
+    assert figures["throughput"]["requests_per_s"] == pytest.approx(2, abs=0.1)
+    assert figures["groups"][0]["throughput"]["requests_per_s"] == figures["throughput"]["requests_per_s"]
+    assert figures["concurrency"]["mean"] == pytest.approx(110, abs=2)
+    assert "from 50.0 s to 60.0 s" in report.view.title
+
+
+def test_costs_are_the_gpus_price_over_the_rates(run):
+    folder = run(healthy())  # 2 requests a second, each with 100 tokens in and 11 out
+    cost = tracekit.report(folder, gpus=2, gpu_cost=1.8).figures["cost"]
+    assert cost["cost_per_thousand_requests"] == pytest.approx(0.5)
+    assert cost["cost_per_million_tokens"] == pytest.approx(1000 / 222)
+    assert "0.250 per 1,000 requests" in repr(tracekit.report(folder, gpu_cost=1.8))
+    with pytest.raises(tracekit.InputError, match="--gpu-cost"):
+        tracekit.report(folder, gpu_cost=float("nan"))
+
+
+def test_embeddings_are_reported_apart_and_only_their_failures_count_in_slos(run):
+    nothing = dict.fromkeys(["first_token_ns", "first_answer_ns", "last_token_ns"])
+    status = ["failed", *["ok"] * 99]
+    embeddings = requests(DUE, DUE, DUE + 0.01, api="embeddings", output_tokens=0, status=status, **nothing)
+    rows = pl.concat([healthy(cached_tokens=50), embeddings]).with_columns(id=pl.int_range(pl.len()))
+    figures = tracekit.report(run(rows), slo=["ttft<1s", "error_rate<0.1%"]).figures
+    assert (figures["e2e_ms"]["mean"], figures["cache_hit_ratio"], figures["requests"]["total"]) == (500, 0.5, 200)
+    assert figures["throughput"]["input_tokens_per_s"] == 200
+    assert [slo["met"] for slo in figures["slos"]] == [True, False]
+    (batch,) = figures["batch_apis"]
+    assert (batch["api"], batch["e2e_ms"]["p50"], batch["input_tokens_per_s"]) == ("embeddings", 10, 198)
+
+
+def test_the_json_has_the_keys_and_types_that_are_declared(run):
+    readings = {"at_ns": [10**9], "url": ["a"], "waiting": [1]}
+    report = tracekit.report(run(healthy(), None, readings), slo="ttft<1s", by="turn", gpu_cost=1, start=1).to_dict()
+    assert msgspec.convert(report, ReportFigures) == report
+
+
+def test_intervals_are_shown_only_when_asked_for(run):
+    folder = run(healthy())
+    assert "Interval" not in repr(tracekit.report(folder))
+    assert "100 to 100" in repr(tracekit.report(folder, intervals=True))

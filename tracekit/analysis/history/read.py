@@ -11,6 +11,7 @@ from tracekit.analysis.history.figures import HistoryFigures, RunRow, UnreadRun
 from tracekit.analysis.history.row import run_row
 from tracekit.analysis.history.view import notes_on_history
 from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.report.figures import TimeSlice
 from tracekit.analysis.runs import read_run
 from tracekit.analysis.slo import Slo
 from tracekit.common.errors import InputError
@@ -25,6 +26,7 @@ def read_history(
     requests_of: Callable[[Run], pl.DataFrame],
     slos: list[Slo],
     hardware: Hardware,
+    time_slice: TimeSlice | None,
     by: str | None,
 ) -> HistoryFigures:
     unread: list[UnreadRun] = []
@@ -42,7 +44,7 @@ def read_history(
 
     def row_of(run: Run, age: int) -> RunRow | None:
         try:
-            return run_row(run, requests_of(run), slos, hardware, judged=age <= _JUDGED_RUNS)
+            return run_row(run, requests_of(run), slos, hardware, time_slice, judged=age <= _JUDGED_RUNS)
         except (InputError, pl.exceptions.PolarsError) as error:
             reason = str(error).partition("\n")[0]
             unread.append({"run": str(run.path), "error": f"{run.path}: {reason}"})

@@ -2,11 +2,12 @@
 
 import polars as pl
 
-from tracekit.analysis import metrics, pace
+from tracekit.analysis import metrics
 from tracekit.analysis.history.figures import RowVerdicts, RunRow, Statistics
 from tracekit.analysis.intervals import chunk_sample_of
 from tracekit.analysis.metric_table import JUDGED, Hardware, statistic_of
 from tracekit.analysis.report import totals
+from tracekit.analysis.report.figures import TimeSlice
 from tracekit.analysis.report.view import load_options
 from tracekit.analysis.slo import Slo, slos_met
 from tracekit.analysis.verdict.client import judge_client
@@ -18,13 +19,15 @@ STATISTICS = tuple(Statistics.__annotations__)
 ROW_LATENCIES = [latency for latency in JUDGED.values() if latency.per == "request"]
 
 
-def run_row(run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Hardware, *, judged: bool) -> RunRow:
+def run_row(
+    run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Hardware, time_slice: TimeSlice | None, *, judged: bool
+) -> RunRow:
     """Only a run that is `judged` gets the load and workload verdicts, which take longer than all the rest."""
     info = run.info
     measured = requests.filter("measured")
     ok = metrics.without_batches(measured).filter(metrics.is_ok())
-    seconds = pace.duration_s(measured)
-    throughput = totals.throughput(ok, seconds, hardware.gpus)
+    finished, seconds = totals.finished(requests, time_slice)
+    throughput = totals.throughput(finished, seconds, hardware.gpus)
     gaps = chunk_sample_of(run.chunks, ok, metrics.itl_ms()) if any(slo.is_of_chunks for slo in slos) else None
     met = slos_met(measured, slos, gaps, is_whole=totals.is_whole(info))
     verdict: RowVerdicts = {"load": None, "client": judge_client(measured).verdict, "workload": None}
@@ -39,7 +42,7 @@ def run_row(run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Hardwar
         "trace_digest": info.trace.digest,
         "offered": ", ".join(load_options(info)),
         "simulated": info.target.simulated,
-        "predicted": False,
+        "predicted": info.prediction is not None,
         "ended": info.ended,
         "verdict": verdict,
         "requests": totals.counts(measured),

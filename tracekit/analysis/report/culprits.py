@@ -6,7 +6,7 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.explain.view import cause_list
-from tracekit.analysis.render.view import Cell, Table, clock_time, percent
+from tracekit.analysis.render.view import Cell, Table, clock_time
 from tracekit.analysis.report.figures import ReportFigures
 from tracekit.common.units import SECOND
 
@@ -37,7 +37,9 @@ def named_requests(figures: ReportFigures) -> list[int]:
 def culprit_tables(listed: pl.DataFrame, figures: ReportFigures, start_unix_ns: int) -> Iterator[Table]:
     causes = [cause for cause in figures["why_slow"]["causes"] if cause["share"] >= _LEAST_SHARE]
     if causes:
-        rows = [[cause["cause"], f"{cause['share']:.0%} was spent {cause['words']}. {cause['remedy']}"] for cause in causes]
+        rows = [
+            [cause["cause"], f"{cause['share']:.0%} was spent {cause['words']}. {cause['remedy']}"] for cause in causes
+        ]
         links = [_link(cause["request"]) for cause in causes]
         caption = "Shares of the time that the slowest tenth of the requests lost."
         yield Table(["Cause", "lost time, and the usual remedy"], rows, caption, links=links)

@@ -33,7 +33,7 @@ def write_report_page(
     listed = listed_requests(measured, figures)
     linked = [*listed["id"], *named_requests(figures)]
     # The request that is to blame may have been sent before the slice began.
-    in_sessions = requests.filter(pl.col("measured") | pl.col("id").is_in(linked))
+    in_sessions = requests.filter((pl.col("measured") | pl.col("id").is_in(linked)).any().over("session"))
     sessions, data = session_charts(in_sessions, run.chunks, linked, axis.range_s, with_text=with_text)
     charts = [
         *over_time.load_charts(axis, requests),
@@ -44,7 +44,7 @@ def write_report_page(
         *prompt_charts(ok),
         *sessions,
     ]
-    start_unix_ns = run.info.start_unix_ns if figures["started"] else 0
+    start_unix_ns = 0 if run.info.prediction else run.info.start_unix_ns  # virtual time has no time of day
     write_page(
         path,
         _after_the_verdicts(view, list(culprit_tables(listed, figures, start_unix_ns))),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -40,8 +40,6 @@ from tracekit.common.units import SECOND
 from tracekit.run.read import Run
 from tracekit.run.schema import RunInfo
 
-Figures = dict[str, Any]
-
 
 def summarize(
     run: Run,
@@ -58,13 +56,12 @@ def summarize(
     info = run.info
     measured = requests.filter("measured")
     ok = metrics.without_batches(measured).filter(metrics.is_ok()).with_columns(block())
-    seconds = pace.duration_s(measured)
+    finished, seconds = totals.finished(requests, time_slice)
     load = judge_load(requests, scheduled=info.has_schedule)
     client = judge_client(measured, run.info.recording)
     workload = judge_workload(requests, info)
-    throughput = totals.throughput(ok, seconds, gpus)
+    throughput = totals.throughput(finished, seconds, gpus)
     slo_results = check_slos(measured, slos, gaps, is_whole=totals.is_whole(info))
-    groups = split(measured, by) if by else {}
 
     def distribution(latency: Latency) -> Distribution:
         if latency.per == "chunk":
@@ -94,7 +91,7 @@ def summarize(
         "cost": totals.costs(throughput, Hardware(gpus, gpu_cost), info),
         "concurrency": _in_flight(requests, seconds, time_slice),
         "prefill_slots": _prefill_slots(measured, info, seconds),
-        "speedup": pace.speedup(measured, info),
+        "speedup": pace.speedup(requests if time_slice else measured, info),
         "cache_warm_at_start": workload.warm_at_start,
         "workload": workload.figures,
         "server": _server(run.server, measured) if seconds else None,
@@ -107,7 +104,7 @@ def summarize(
         "goodput": _goodput(measured, slos, seconds),
         "batch_apis": _batch_apis(measured, seconds),
         "by": by,
-        "groups": [_group(label, rows, slos, seconds) for label, rows in groups.items()],
+        "groups": _groups(measured, finished, by, slos, seconds) if by else [],
         "notes": [],
     }
     figures["notes"] = notes_on(info, figures, ok, workload.notes)
@@ -215,13 +212,18 @@ def _batch_apis(measured: pl.DataFrame, seconds: float | None) -> list[BatchFigu
     return found
 
 
-def _group(label: str, requests: pl.DataFrame, slos: Sequence[Slo], seconds: float | None) -> GroupFigures:
-    ok = metrics.without_batches(requests).filter(metrics.is_ok()).with_columns(block())
-    return {
-        "label": label,
-        "requests": totals.counts(requests),
-        **_latencies(ok),
-        **totals.shares(requests),
-        "throughput": totals.throughput(ok, seconds, None),
-        "goodput": _goodput(requests, slos, seconds),
-    }
+def _groups(
+    measured: pl.DataFrame, finished: pl.DataFrame, by: str, slos: Sequence[Slo], seconds: float | None
+) -> list[GroupFigures]:
+    finished_in = split(finished, by)
+    return [
+        {
+            "label": label,
+            "requests": totals.counts(rows),
+            **_latencies(metrics.without_batches(rows).filter(metrics.is_ok()).with_columns(block())),
+            **totals.shares(rows),
+            "throughput": totals.throughput(finished_in.get(label, rows.clear()), seconds, None),
+            "goodput": _goodput(rows, slos, seconds),
+        }
+        for label, rows in split(measured, by).items()
+    ]

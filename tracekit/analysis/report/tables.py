@@ -46,8 +46,9 @@ def _latency_caption(figures: ReportFigures) -> str:
         sentences.append("Only requests that were ok are in this table.")
     if "p99" in figures["e2e_ms"]["few_samples"] and counts["ok"] > 1:
         sentences.append("With under 1,000 requests, p99 rests on the slowest few.")
-    if figures["ended"] != "complete" and 0 < figures["session_ms"]["count"] < counts["ok"]:
-        sentences.append("Session leaves out those that the end of the run cut short, which are often the longest.")
+    is_cut = figures["ended"] != "complete" or figures["slice"]
+    if is_cut and 0 < figures["session_ms"]["count"] < counts["ok"]:
+        sentences.append("Session leaves out those that were cut short, which are often the longest.")
     if steady := figures["steady_state"]:
         span = stretch(steady["from_s"], steady["to_s"])
         sentences.append(f"Steady rows cover {span}, which leaves out warm-up and drain.")

@@ -8,7 +8,7 @@ import polars as pl
 from tracekit.analysis import metrics, pace
 from tracekit.analysis.metric_table import COSTS, SHARES, Hardware
 from tracekit.analysis.render.view import clock_time
-from tracekit.analysis.report.figures import Costs, RequestCounts, Shares, Throughput
+from tracekit.analysis.report.figures import Costs, RequestCounts, Shares, Throughput, TimeSlice
 from tracekit.run.schema import RunInfo
 
 
@@ -19,6 +19,14 @@ def started(info: RunInfo) -> str | None:
 def is_whole(info: RunInfo) -> bool:
     """Whether every request that was sent is in the log."""
     return info.ended not in ("cut_short", "worker_died", "disk_full")
+
+
+def finished(requests: pl.DataFrame, time_slice: TimeSlice | None) -> tuple[pl.DataFrame, float | None]:
+    """The requests that rates count, and the time that they are over."""
+    if time_slice:
+        return pace.finished_in_slice(requests, time_slice["to_s"])
+    measured = requests.filter("measured")
+    return measured, pace.duration_s(measured)
 
 
 def counts(requests: pl.DataFrame) -> RequestCounts:
@@ -38,13 +46,13 @@ def shares(requests: pl.DataFrame) -> Shares:
     return cast(Shares, requests.select(share.value for share in SHARES.values()).row(0, named=True))
 
 
-def throughput(ok: pl.DataFrame, seconds: float | None, gpus: int | None) -> Throughput:
-    rates = pace.rates(ok, seconds)
+def throughput(requests: pl.DataFrame, seconds: float | None, gpus: int | None) -> Throughput:
+    rates = pace.rates(requests, seconds)
     for name in ("input_tokens", "output_tokens"):
         per_s = rates[f"{name}_per_s"]
         rates[f"{name}_per_min"] = None if per_s is None else per_s * 60
         rates[f"{name}_per_s_per_gpu"] = None if per_s is None or not gpus else per_s / gpus
-    tpot_ms = ok.select(metrics.tpot_ms().median()).item()
+    tpot_ms = requests.select(metrics.tpot_ms().filter(metrics.is_ok()).median()).item()
     rates["output_tokens_per_s_per_user"] = 1000 / tpot_ms if tpot_ms else None
     return cast(Throughput, rates)
 
