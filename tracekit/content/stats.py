@@ -79,6 +79,15 @@ def describe(trace: Trace) -> Description:
     return Description(figures, requests)
 
 
+def totals_without_text(trace: Trace) -> TraceTotals:
+    """The totals of `describe` alone, which take far less time and memory. The trace has no text."""
+    cache = IdealCache(holds_replies=True)
+    requests = pl.concat(
+        rows.select(*_KEPT, prompt_tokens="input_tokens", hit_tokens=cache.hit_tokens(rows)) for rows in trace.batches()
+    )
+    return _totals(requests, trace.duration_ns)
+
+
 def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
     """The narrow columns of `Description.requests`, and what each prompt shares with an earlier one."""
     cache, encoder, start = IdealCache(holds_replies=True), BlockEncoder(b"inspect"), 0

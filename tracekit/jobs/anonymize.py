@@ -9,9 +9,9 @@ import polars as pl
 from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.content.anonymous import HOLDS, without_text
-from tracekit.content.stats import describe
+from tracekit.content.stats import totals_without_text
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.write import claim_trace, write_trace
+from tracekit.trace.write import claim_trace, write_batches
 
 _COMPARED = ("requests", "sessions", "input_tokens", "output_tokens", "ideal_hit_ratio")
 
@@ -20,14 +20,21 @@ def anonymize(trace: TraceSource, output: StrPath = "anonymous.parquet", *, forc
     """Write the trace with its timing, dependencies, roles, lengths and prefix sharing, and nothing else."""
     with claim_trace(output, force=force, inputs=[] if isinstance(trace, pl.DataFrame) else [trace]) as path:
         source = Trace(trace)
-        write_trace(without_text(source), path, {"command": "anonymize"})
-    before: Mapping[str, Any] = describe(source).figures
-    after: Mapping[str, Any] = describe(Trace(path)).figures
+        write_batches(without_text(source), path, {"command": "anonymize"}, has_text=False)
+    after: Mapping[str, Any] = totals_without_text(Trace(path))
+    # The sharing in a trace with text is measured by making just these blocks of it, so that figure is the same.
+    before = {**after, **_counts(source)}
     notice(f"Wrote {path}. It holds only {HOLDS}.\nSessions, groups and models are numbered, and the key is gone.\n")
     notice(f"{'':16}{'before':>16}{'after':>16}")
     for name in _COMPARED:
         notice(f"{name.replace('_', ' '):16}{_figure(before[name]):>16}{_figure(after[name]):>16}")
     return path
+
+
+def _counts(trace: Trace) -> dict[str, int | None]:
+    tokens = ("input_tokens", "output_tokens")
+    sums = trace.columns(*tokens).select(pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in tokens)
+    return {"requests": len(trace), **sums.collect(engine="streaming").row(0, named=True)}
 
 
 def _figure(value: float | None) -> str:

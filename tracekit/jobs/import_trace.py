@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from tracekit.trace.write import write_batches
 from tracekit.analysis.render.view import counted
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import storable
@@ -149,7 +150,10 @@ def import_trace(
             origin["files"] = [storable(file.name) for file in paths]
         try:
             trace = _merged(frames, rate, rng)
-            write_trace(without_text(Trace(trace)) if no_text else trace, path, origin)
+            if no_text:
+                write_batches(without_text(Trace(trace)), path, origin, has_text=False)
+            else:
+                write_trace(trace, path, origin)
         except InputError as error:
             raise InputError(f"{names} cannot be made a trace. In {error}") from None
     return _summary(trace, path, formats, counts, notes)

@@ -19,6 +19,7 @@ _IN_DICTIONARIES = [
     *("added.list.element.role", "added.list.element.json"),
 ]
 _RISING = ["id", "arrival_ns"]
+_SPELLED_OUT_BYTES = 64 << 20  # at a time; rows that share their tools each get a copy on the way to the file
 
 
 def is_trace(path: Path) -> bool:
@@ -37,21 +38,32 @@ def write_trace(rows: pl.DataFrame, path: Path, origin: Mapping[str, object]) ->
     """Write any valid trace to a claimed path. A file with text is for its owner's eyes only."""
     trace = Trace(rows, name=str(path))
     has_text = "options" in rows.columns and rows["options"].null_count() < rows.height
-    with (
-        whole_file(path, private=has_text) as partial,
-        pq.ParquetWriter(
-            partial,
-            COLUMNS,
-            compression="zstd",
-            use_dictionary=_IN_DICTIONARIES,
-            dictionary_pagesize_limit=1 << 30,
-            column_encoding=dict.fromkeys(_RISING, "DELTA_BINARY_PACKED"),
-            write_statistics=_RISING,
-            store_schema=False,
-        ) as writer,
-    ):
+    with whole_file(path, private=has_text) as partial:
+        _write(trace.batches(generate=False), partial, origin)
+
+
+def write_batches(batches: Iterable[pl.DataFrame], path: Path, origin: Mapping[str, object], *, has_text: bool) -> None:
+    """The same for a trace that is not in memory. Its rows come in order, with every column and no credentials."""
+    with whole_file(path, private=has_text) as partial:
+        _write(batches, partial, origin)
+        Trace(partial, name=str(path))  # which checks its numbers and its graph
+
+
+def _write(batches: Iterable[pl.DataFrame], path: Path, origin: Mapping[str, object]) -> None:
+    with pq.ParquetWriter(
+        path,
+        COLUMNS,
+        compression="zstd",
+        use_dictionary=_IN_DICTIONARIES,
+        dictionary_pagesize_limit=1 << 30,
+        column_encoding=dict.fromkeys(_RISING, "DELTA_BINARY_PACKED"),
+        write_statistics=_RISING,
+        store_schema=False,
+    ) as writer:
         writer.add_key_value_metadata(
             {METADATA_KEY: orjson.dumps({"format_version": FORMAT_VERSION, "origin": origin})}
         )
-        for batch in trace.batches(generate=False):
-            writer.write_table(batch.to_arrow().cast(COLUMNS))
+        for batch in batches:
+            rows_at_a_time = batch.height * _SPELLED_OUT_BYTES // max(int(batch.estimated_size()), 1)
+            for rows in batch.iter_slices(max(rows_at_a_time, 1)):
+                writer.write_table(rows.to_arrow().cast(COLUMNS))
