@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
-from tracekit.trace.graph import positions_of
-from tracekit.trace.ids import Ints
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.messages import ROLES
+from tracekit.trace.graph import positions_of
+from tracekit.trace.ids import Ints
 from tracekit.trace.nested import edit_field, edit_lists
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import STATUSES

@@ -11,7 +11,6 @@ def _without_placeholders(rows: pl.DataFrame) -> pl.DataFrame:
         "output_tokens": pl.col("input_tokens") > 0,
         "session": pl.col("session").is_duplicated(),  # a call that names none gets a random one
         "ttft_ns": pl.col("ttft_ns") < pl.col("duration_ns"),  # equal where the reply was not streamed
-        **{name: ~pl.col(name).str.contains("litellm_truncated|redacted-by-litellm") for name in ("body", "messages")},
     }
     return rows.with_columns(pl.when(known).then(name) for name, known in is_known.items() if name in rows.columns)
 
@@ -39,5 +38,6 @@ LAYOUT = Layout(
         "reply": "response",
     },
     tokens_source="server",
+    placeholder="litellm_truncated|redacted-by-litellm",
     adjust=_without_placeholders,
 )

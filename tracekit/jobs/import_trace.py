@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from tracekit.trace.write import write_batches
 from tracekit.analysis.render.view import counted
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import storable
@@ -29,7 +28,7 @@ from tracekit.jobs.recorded_run import claim_run
 from tracekit.replayer.setup.corpus import load_tokenizer
 from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.schema import NOT_REPLAYED
-from tracekit.trace.write import claim_trace, write_trace
+from tracekit.trace.write import claim_trace, write_batches, write_trace
 
 DEFAULT_RATE = 1.0
 

@@ -45,7 +45,7 @@ def _without_repeats(source: Source, rows: pl.DataFrame, name: str, is_known: bo
     has_no_id = pl.col("request_id").is_null()
     if rows.select((pl.col("request_id").is_first_distinct() | has_no_id).all()).item():
         return rows
-    same = pl.struct(pl.col("^(request_id|input_tokens)$") if is_known else pl.exclude("at", "hash_ids"))
+    same = pl.struct(pl.col("^(request_id|input_tokens)$") if is_known else pl.exclude("at", "line", "hash_ids"))
     rows = kept(source, rows, same.is_first_distinct() | has_no_id, "repeated rows, left out")
     again = rows.filter(~pl.col("request_id").is_first_distinct() & ~has_no_id)
     if again.height and not is_known:

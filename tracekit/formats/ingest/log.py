@@ -16,6 +16,7 @@ from tracekit.formats.ingest.formulas import Formula, find_formula
 from tracekit.formats.ingest.requests import to_trace
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.table import Header, batches, headers
+from tracekit.formats.ingest.texts import texts, without_texts
 
 _COLUMN_OF = {"id": "request_id", **{field: f"{field}_ns" for field in (*MOMENTS, *SPANS)}}
 _LEAST = [USUAL_NAMES["arrival"], [name for field in ("input_tokens", *TEXTS) for name in USUAL_NAMES[field]]]
@@ -29,6 +30,7 @@ class Layout:
     block_size: int = 512
     tokens_source: str = "file"
     fits: Callable[[pl.DataFrame], bool] = lambda _: True  # is shown the first rows' fields, as text
+    placeholder: str | None = None  # a pattern that shows a prompt to have been cut short or hidden
     adjust: Callable[[pl.DataFrame], pl.DataFrame] = lambda rows: rows
 
     def recognises(self, source: Source) -> bool:
@@ -48,7 +50,9 @@ class Layout:
             source.notes.append("columns: " + ", ".join(f"{field}={name}" for field, name in names.items()))
         rows = checked(source, rows.rename(_COLUMN_OF, strict=False), names, is_known=bool(self.required))
         rows = rows.with_columns(tokens_source=pl.lit(self.tokens_source))
-        return to_trace(source, self.adjust(rows), self.block_size)
+        rows = self.adjust(rows).drop(VERBATIM, strict=False)
+        kept_formulas = {field: formulas[field] for field in names}
+        return to_trace(source, rows, self.block_size, texts(source, header, kept_formulas, self.placeholder))
 
     def _has_required(self, header: Header) -> bool:
         formulas = (find_formula(header, text) for text in self.required.values())
@@ -70,7 +74,7 @@ class Layout:
                 parser.add(batch[field], batch["at"])
             if "status" in formulas:
                 batch = batch.with_columns(cells.translated(batch["status"], cells.status_of))
-            rest.append(batch.drop(*parsed))
+            rest.append(without_texts(batch.drop(*parsed), self.placeholder))
         if not any(batch.height for batch in rest):
             raise source.error("has no row that --where picks." if source.options.where else "has no requests.")
         rows = pl.concat(rest, rechunk=False).with_columns(
@@ -109,25 +113,28 @@ def has_numeric_times(rows: pl.DataFrame) -> bool:
 
 
 def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) -> Iterator[pl.DataFrame]:
-    """The fields as text, `at` and `is_picked`. Empty rows are left out."""
+    """The fields as text, `at`, `is_picked`, and `line`, which counts the table's rows. Empty rows are left out."""
     where = source.options.where
     condition = find_formula(header, where) if where else None
     if where and not condition:
         raise missing_column(source, header, f"that --where {where!r} needs, or that is no SQL. Text goes in 'quotes'")
     used = [*formulas.values(), *filter(None, [condition])]
     columns = list(dict.fromkeys(column for formula in used for column in formula.columns))
+    lines_read = 0
     for places, stored in batches(source, header, columns):
+        lines = pl.int_range(lines_read, lines_read + stored.height, dtype=pl.UInt32, eager=True)
+        lines_read += stored.height
         is_row = stored.select(pl.any_horizontal(cells.trimmed(values).is_not_null() for values in stored)).to_series()
         if header.separator:  # files that were joined end to end repeat their header
             is_row &= stored[columns[0]].str.strip_chars().ne_missing(columns[0].strip())
-        places, stored = places.filter(is_row), stored.filter(is_row)
+        places, lines, stored = places.filter(is_row), lines.filter(is_row), stored.filter(is_row)
         if stored.is_empty():
             continue
         fields = []
         for field, formula in formulas.items():
             values = _values(source, f"--column {field}", formula, stored, counts=field in COUNTS)
             fields.append((values if field in VERBATIM else cells.trimmed(values)).alias(field))
-        batch = pl.DataFrame(fields).with_columns(at=places, is_picked=_picked(source, condition, stored))
+        batch = pl.DataFrame(fields).with_columns(at=places, line=lines, is_picked=_picked(source, condition, stored))
         yield batch.filter(pl.any_horizontal(pl.col(*formulas).is_not_null()))
 
 

@@ -1,6 +1,8 @@
 """What every format's requests go through to become a trace's rows: cleaning, ordering, linking and content."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -11,11 +13,13 @@ from tracekit.formats.ingest.checks import kept
 from tracekit.formats.ingest.hash_ids import with_blocks
 from tracekit.formats.ingest.sessions import with_parents
 from tracekit.formats.ingest.source import Source
+from tracekit.formats.ingest.table import cell_text
 from tracekit.link.capture import Capture, to_call
 from tracekit.link.linker import Call
 from tracekit.trace.history import Row
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.apis import APIS, BATCH_APIS, DEFAULT_API
+from tracekit.wire.values import mapping
 
 _LITELLM_CALLS = {
     "completion": "chat",
@@ -26,10 +30,10 @@ _LITELLM_CALLS = {
 _AS_LOGGED = ("status", "ttft_ns", "input_tokens", "output_tokens", "cached_tokens", "group", "session")
 
 
-def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.DataFrame:
+def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512, texts: Iterable[Json] = ()) -> pl.DataFrame:
     """Takes `at` (a row's place in the file), any of a trace's plain columns, and the fields of a log.
 
-    Times stay on the file's own clock.
+    Where a row `has_text`, that is the item of `texts` that its `line` names. Times stay on the file's own clock.
     """
     if "api" in rows.columns:
         apis = translated(rows["api"], _api_named)
@@ -37,8 +41,8 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
             rows = kept(source, rows, pl.col("api").is_null() | apis.is_not_null(), NOT_LLM_CALLS)
         rows = rows.with_columns(translated(rows["api"], _api_named))
     rows = _in_order(source, rows)
-    if _has_text(rows):
-        return linked(source, (call for row in rows.iter_rows(named=True) if (call := _call(source, row))))
+    if "has_text" in rows.columns and rows["has_text"].any():
+        return linked(source, (call for row in _with_texts(rows, texts) if (call := _call(source, row))))
     if "input_tokens" not in rows.columns or not rows["input_tokens"].count():
         raise source.error("has neither prompts nor their lengths. Give --column input_tokens=NAME.")
     if rows["input_tokens"].has_nulls():
@@ -53,10 +57,10 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512) -> pl.Da
     return rows.select(name for name in DTYPES if name in rows.columns)
 
 
-def _has_text(rows: pl.DataFrame) -> bool:
-    texts = [pl.col(name).str.contains(r'^\s*\[?\s*\{\s*"') for name in ("body", "messages") if name in rows.columns]
-    texts += [pl.col("prompt").is_not_null()] if "prompt" in rows.columns else []
-    return bool(texts) and rows.select(pl.any_horizontal(texts).any()).item()
+def _with_texts(rows: pl.DataFrame, texts: Iterable[Json]) -> Iterator[Row]:
+    numbered = enumerate(texts)
+    for row in rows.sort("line").iter_rows(named=True):
+        yield row | next((text for line, text in numbered if line == row["line"]), {})
 
 
 def _in_order(source: Source, rows: pl.DataFrame) -> pl.DataFrame:
@@ -92,7 +96,7 @@ def _body(row: Row) -> Json:
         body["messages"] = messages
     elif row.get("prompt"):
         api = APIS.get(row.get("api") or "", DEFAULT_API)
-        body = loads(api.join([("user", dumps(api.message("user", row["prompt"])))], None, body))
+        body = loads(api.join([("user", dumps(api.message("user", cell_text(row["prompt"]) or "")))], None, body))
     else:
         return {}
     return body if holds_the_prompt(body, row.get("input_tokens")) else {}
@@ -105,25 +109,31 @@ def _call(source: Source, row: Row) -> Call | None:
     if not (api := row.get("api") or (api_of_body(body) if body.keys() - {"model"} else DEFAULT_API.name)):
         source.count(NOT_LLM_CALLS)
         return None
-    call = Call(api=api, body=body, start_ns=row["arrival_ns"], status=None, tokens_source=row["tokens_source"])
     logged = {name: row[name] for name in _AS_LOGGED if row.get(name) is not None}
     if "output_tokens" in logged:
-        logged["tokens_source"] = call.tokens_source
+        logged["tokens_source"] = row["tokens_source"]
     if row.get("duration_ns") is not None:
-        logged["end_ns"] = call.start_ns + row["duration_ns"]
-    return replace(_with_reply(call, row.get("reply") or ""), **logged)
+        logged["end_ns"] = row["arrival_ns"] + row["duration_ns"]
+    reply = _logged_reply(api, text := cell_text(row.get("reply")) or "")
+    if reply is None and (decoded := _decoded_reply(api, body, row["arrival_ns"], text)):
+        return replace(decoded, **logged)
+    known = {"status": None, "tokens_source": row["tokens_source"], **logged}
+    return Call(api=api, body=body, reply=reply or (), start_ns=row["arrival_ns"], **known)
 
 
-def _with_reply(call: Call, text: str) -> Call:
-    """A log may hold the reply's whole body, its messages, or its bare text."""
-    reply = parsed(text)
-    if isinstance(reply, dict) and "role" in reply and "usage" not in reply:
-        return replace(call, reply=[reply])
+def _logged_reply(api: str, text: str) -> list[Any] | None:
+    """A log may hold the reply's messages, or its bare text. None where it holds the reply's whole body."""
+    reply = parsed(text) if text.lstrip().startswith(("{", "[")) else None
+    if isinstance(reply, dict):
+        return [reply] if "role" in reply and "usage" not in reply else None
     if isinstance(reply, list) or not text:
-        return replace(call, reply=reply or ())
-    if not isinstance(reply, dict) and not text.lstrip().startswith(("data:", "event:")):
-        return replace(call, reply=[APIS[call.api].message("assistant", text)])
-    decoded = to_call(Capture(call.api, call.start_ns, body=[dumps(call.body)], reply=[text.encode()]))
-    if not decoded or not (decoded.reply or (isinstance(reply, dict) and reply.get("error"))):
-        return call
+        return reply or []
+    return None if text.lstrip().startswith(("data:", "event:")) else [APIS[api].message("assistant", text)]
+
+
+def _decoded_reply(api: str, body: Json, start_ns: int, text: str) -> Call | None:
+    """None if the text is neither a reply nor an error of that API."""
+    decoded = to_call(Capture(api, start_ns, body=[dumps(body)], reply=[text.encode()]))
+    if decoded and not decoded.reply and not mapping(parsed(text)).get("error"):
+        return None
     return decoded

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,6 +22,8 @@ _TITLE_LINES = 50
 _NESTING = 4
 _FIRST_BATCH_ROWS = 1000  # few, since the first batch is also read to tell the format
 _BATCH_ROWS = 20_000
+_BATCH_CHARS = 4 << 20
+_LEAST_ROW_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -117,16 +118,22 @@ def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Ite
 def _json_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
     records = source.records()
     schema = {"at": pl.UInt32, **dict.fromkeys(keys, pl.String)}
-    size = _FIRST_BATCH_ROWS
-    while rows := [(at, *(_cell(record, key) for key in keys.values())) for at, record in islice(records, size)]:
+    rows, chars, most_rows = [], 0, _FIRST_BATCH_ROWS
+    for at, record in records:
+        cells = [cell_text(value_at(record, key)) for key in keys.values()]
+        rows.append((at, *cells))
+        chars += sum(map(len, filter(None, cells)))
+        if len(rows) == most_rows or chars > _BATCH_CHARS:
+            yield pl.DataFrame(rows, schema, orient="row")
+            rows, chars, most_rows = [], 0, min(2 * most_rows, _BATCH_ROWS)
+    if rows:
         yield pl.DataFrame(rows, schema, orient="row")
-        size = min(2 * size, _BATCH_ROWS)
 
 
-def _cell(value: Any, path: Sequence[str]) -> str | None:
+def value_at(value: Any, path: Sequence[str]) -> Any:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
-    return cell_text(value)
+    return value
 
 
 def cell_text(value: Any) -> str | None:
@@ -136,11 +143,17 @@ def cell_text(value: Any) -> str | None:
 def _parquet_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
     at = 0
     with pq.ParquetFile(source.path) as file:
-        for batch in file.iter_batches(columns=list({path[0] for path in keys.values()})):
+        for batch in file.iter_batches(_rows_at_a_time(file), columns=list({path[0] for path in keys.values()})):
             stored = pl.DataFrame(batch)
             columns = (_parquet_column(stored, path).alias(field) for field, path in keys.items())
             yield pl.DataFrame(list(columns)).with_row_index("at", at)
             at += stored.height
+
+
+def _rows_at_a_time(file: pq.ParquetFile) -> int:
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return max(_BATCH_CHARS // max(row_bytes, _LEAST_ROW_BYTES), 1)
 
 
 def _parquet_column(stored: pl.DataFrame, path: Key) -> pl.Series:
