@@ -24,9 +24,8 @@ from tracekit.link.linker import Call, Linker
 from tracekit.run.read import open_run
 
 SEAL = """import sys, pathlib
-from tracekit.link.journal import read_journal
-from tracekit.trace.write import write_trace
-write_trace(read_journal(sys.argv[1]), pathlib.Path(sys.argv[2]), {})"""
+from tracekit.link.seal import seal
+seal(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), {}, has_text=True)"""
 
 
 @contextmanager

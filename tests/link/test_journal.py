@@ -1,10 +1,16 @@
+from pathlib import Path
+
 import pytest
 
 from tests.link.population import Population
+from tests.link.test_link import any_traffic, bot, prompts, user
+from tests.link.test_scratch import recorded
 from tracekit.common.errors import InputError
 from tracekit.common.scratch import Scratch
 from tracekit.link.journal import JournalWriter, is_journal, read_journal, start_journal
 from tracekit.link.linker import Linker, link_calls
+from tracekit.link.seal import seal
+from tracekit.trace.read import read_trace
 
 
 @pytest.fixture
@@ -27,6 +33,26 @@ def test_a_journal_gives_the_linkers_trace_and_holds_each_text_once(written):
     assert is_journal(path)
     assert read_journal(path).equals(link_calls(exchanges))
     assert path.read_text().count("support agent") == 1
+
+
+@pytest.mark.parametrize("has_text", [True, False])
+def test_a_journal_is_sealed_the_same_in_parts_whatever_order_its_calls_ended_in(tmp_path, monkeypatch, has_text):
+    start_journal(path := tmp_path / "journal", {})
+    writer = JournalWriter(path)
+    for row in recorded([pair for pair in any_traffic(3) if pair[0] < 40], Scratch(), keep_text=has_text):
+        writer.append(row)
+    writer.close()
+    whole = read_journal(path)
+    monkeypatch.setattr("tracekit.link.journal._READ_BYTES", path.stat().st_size // 7)
+    assert seal(path, tmp_path / "t.parquet", {}, has_text=has_text)
+    renamed = [] if has_text else ["session"]
+    assert read_trace(tmp_path / "t.parquet").drop(renamed).equals(whole.drop(renamed))
+
+
+def test_a_journal_of_the_first_release_opens():
+    trace = read_trace(read_journal(Path(__file__).parents[1] / "format_1/trace.parquet.journal"))
+    assert trace.select("parents", "base", "keep").rows() == [([], None, None), ([0], 0, 1)]
+    assert prompts(trace)[1] == [user("hi"), bot("Hello"), user("why")]
 
 
 def test_a_journal_cut_anywhere_gives_its_whole_lines(written):

@@ -19,6 +19,7 @@ from tests.recorder.upstream import HANG, answer
 from tracekit.common.scratch import Scratch
 from tracekit.link.capture import Capture
 from tracekit.link.journal import JournalWriter, read_journal, start_journal
+from tracekit.link.seal import seal
 from tracekit.recorder.writer import CaptureWriter, Settings
 from tracekit.trace.read import read_trace
 
@@ -130,11 +131,11 @@ def test_a_command_is_recorded_from_a_running_event_loop_and_its_failure_is_repo
 
 
 def test_a_first_ctrl_c_while_the_trace_is_written_does_not_stop_that(tmp_path, sim_url, monkeypatch):
-    def interrupted(journal):
+    def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGINT)
-        return read_journal(journal)
+        return seal(*arguments, **options)
 
-    monkeypatch.setattr("tracekit.jobs.record_traffic.read_journal", interrupted)
+    monkeypatch.setattr("tracekit.jobs.record_traffic.seal", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tracekit.record(tmp_path / "t", upstream=sim_url, command=[sys.executable, "-c", APP, body("hi").decode()])
     assert os.listdir(tmp_path) == ["t"]

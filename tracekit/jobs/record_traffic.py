@@ -17,21 +17,22 @@ from tracekit.common.errors import InputError, TracekitError
 from tracekit.common.sockets import allow_open_files, listen, url_of
 from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
-from tracekit.content.anonymous import HOLDS, allowed
+from tracekit.content.anonymous import HOLDS
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.recorded_run import finish_run
-from tracekit.link.journal import journal_of, read_journal, start_journal
+from tracekit.link.journal import journal_of, start_journal
+from tracekit.link.seal import seal
 from tracekit.recorder.providers import PROVIDERS, Redirection, choose_redirection
 from tracekit.recorder.proxy import Proxy
 from tracekit.recorder.recording import Recording
 from tracekit.recorder.unrecorded import unrecorded_summary
 from tracekit.recorder.watch import watch
 from tracekit.recorder.writer import Settings
-from tracekit.trace.write import write_trace
 from tracekit.wire.apis import BATCH_APIS
 from tracekit.wire.urls import Url, by_name, parse_url, proxy_for
 
 DEFAULT_PORT = 8700
+_SUMMARY_COLUMNS = ["arrival_ns", "session", "status", "input_tokens", "output_tokens", "tokens_source"]
 
 
 class RecordingPlan:
@@ -184,11 +185,10 @@ def journal_kept_on_error(plan: RecordingPlan) -> Iterator[None]:
 
 
 def seal_journal(plan: RecordingPlan) -> pl.DataFrame:
-    """Turns the journal into the trace, unless it is empty."""
-    if (rows := read_journal(plan.journal)).height:
-        write_trace(rows if plan.settings.text else allowed(rows), plan.path, plan.origin)
+    """Turns the journal into the trace, unless it is empty. Returns the columns that a summary needs."""
+    is_written = seal(plan.journal, plan.path, plan.origin, has_text=plan.settings.text)
     plan.journal.unlink()
-    return rows
+    return pl.read_parquet(plan.path, columns=_SUMMARY_COLUMNS, glob=False) if is_written else pl.DataFrame()
 
 
 def say_what_was_written(plan: RecordingPlan, rows: pl.DataFrame) -> None:
