@@ -1,6 +1,6 @@
-"""What recording costs: TTFT added beside mitmproxy's, by the witness's clock, and the time to seal a journal.
+"""What recording costs: TTFT added by the witness's clock, CPU for each chunk, and the time to seal a journal.
 
-python benchmarks/recorder.py [--mitmdump PATH] [--seconds 10] [--sealed 1000000]
+python benchmarks/recorder.py [--beside CHECKOUT] [--mitmdump PATH] [--seconds 10] [--loads N ...] [--sealed 1000000]
 """
 
 import argparse
@@ -28,55 +28,74 @@ from tracekit.link.seal import seal
 seal(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), {}, has_text=True)"""
 
 
+CHUNKS_PER_REQUEST = 200
+
+
+def cpu_s(pid: int) -> np.ndarray:
+    """Of a process, and of its children together."""
+    tasks = list(Path(f"/proc/{pid}/task").iterdir())
+    own = sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    children = [int(child) for task in tasks for child in (task / "children").read_text().split()]
+    return np.array([own, sum(cpu_s(child).sum() for child in children)])
+
+
 @contextmanager
-def proxy(command: list, folder: Path):
+def proxy(command: list, cwd: Path):
+    """Gives its URL and its process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*command, str(port)], cwd=folder, **quiet) as process:
+    printing = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE if "record" in command else subprocess.DEVNULL}
+    with subprocess.Popen([*command, str(port)], cwd=cwd, **printing) as process:
         try:
-            time.sleep(4)
-            yield f"http://127.0.0.1:{port}"
+            if process.stderr:
+                process.stderr.readline()  # tracekit says when it is ready
+            else:
+                time.sleep(4)
+            yield f"http://127.0.0.1:{port}", process.pid
         finally:
             process.send_signal(signal.SIGTERM)
+            process.communicate()
 
 
-def ttft_over_the_truth(name: str, chunks_per_s: int, options: argparse.Namespace) -> tuple[np.ndarray, str]:
-    """The TTFT that the client saw, less the one that the server gave, in ms."""
+def measure(name: str, chunks_per_s: int, options: argparse.Namespace) -> dict:
+    """`added` is the TTFT that the client saw, less the one that the server gave."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        poisson(chunks_per_s / 200, options.seconds).write_parquet(folder / "load.parquet")
-        with witness(folder, seconds=options.seconds + 120) as server:
+        poisson(chunks_per_s / CHUNKS_PER_REQUEST, options.seconds).write_parquet(folder / "load.parquet")
+        with witness(folder, seconds=options.seconds + 300) as server:
+            record = [*TRACEKIT, "record", "--upstream", server.url, "-o", str(folder / "trace.parquet")]
             commands = {
-                "tracekit": [*TRACEKIT, "record", "--upstream", server.url, "--port"],
-                "tracekit --no-text": [*TRACEKIT, "record", "--upstream", server.url, "--no-text", "--port"],
+                "tracekit": [*record, "--port"],
+                "tracekit --no-text": [*record, "--no-text", "--port"],
+                "beside": [*record, "--port"],
                 "mitmproxy": [
                     *(options.mitmdump, "-q", "--mode", f"reverse:{server.url}", "-w", "flows"),
                     *("--set", f"confdir={folder}", "--set", "stream_large_bodies=1"),
                     *("--set", "store_streamed_bodies=true", "--listen-host", "127.0.0.1", "--listen-port"),
                 ],
             }
-            with proxy(commands[name], folder) if name in commands else nullcontext(server.url) as url:
-                replay = [*TRACEKIT, "replay", "load.parquet", "--url", url, "-o", "run", "--json"]
-                run_measured(replay, cwd=folder, limit_s=options.seconds + 90)
+            cwd = options.beside if name == "beside" else folder
+            with proxy(commands[name], cwd) if name in commands else nullcontext((server.url, 0)) as (url, pid):
+                replay = [*TRACEKIT, "replay", "load.parquet", "--url", url, "-o", "run", "--workers", "1", "--json"]
+                before = cpu_s(pid) if pid else 0
+                run_measured(replay, cwd=folder, limit_s=options.seconds + 240)
+                used = cpu_s(pid) - before if pid else np.zeros(2)
         truth = server.truth().select(
             response_id=pl.format("w-{}", "seq"), true_ns=pl.col("first_token_ns") - pl.col("arrival_ns")
         )
         requests = open_run(folder / "run").requests.collect()
-        both = requests.filter(status="ok").join(truth, on="response_id")
-        return (
-            (both["first_token_ns"] - both["sent_ns"] - both["true_ns"]) / 1e6
-        ).to_numpy(), f"{both.height}/{requests.height}"
+    both = requests.filter(status="ok").join(truth, on="response_id")
+    p50, p99 = np.quantile((both["first_token_ns"] - both["sent_ns"] - both["true_ns"]) / 1e6, [0.5, 0.99])
+    proxy_us, writer_us = used * 1e6 / (requests.height * CHUNKS_PER_REQUEST)
+    added = {"ok": f"{both.height}/{requests.height}", "added_p50_ms": p50, "added_p99_ms": p99}
+    return added | {"proxy_us_per_chunk": proxy_us, "writer_us_per_chunk": writer_us}
 
 
 def added_ttft(options: argparse.Namespace) -> list[dict]:
-    rows = []
-    for load in options.loads:
-        for name in ("direct", "tracekit", "tracekit --no-text", *(["mitmproxy"] if options.mitmdump else [])):
-            over, ok = ttft_over_the_truth(name, load, options)
-            p50, p99 = np.quantile(over, [0.5, 0.99])
-            rows.append({"chunks/s": load, "through": name, "ok": ok, "added_p50_ms": p50, "added_p99_ms": p99})
-    return rows
+    names = [*options.through, *(["beside"] if options.beside else []), *(["mitmproxy"] if options.mitmdump else [])]
+    return [
+        {"chunks/s": load, "through": name, **measure(name, load, options)} for load in options.loads for name in names
+    ]
 
 
 def sealing(requests: int) -> dict:
@@ -113,6 +132,8 @@ def sealing(requests: int) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mitmdump", help="mitmproxy's program, installed in an environment of its own")
+    parser.add_argument("--beside", type=Path, help="a checkout of another version of tracekit")
+    parser.add_argument("--through", nargs="*", default=["direct", "tracekit", "tracekit --no-text"])
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--loads", type=int, nargs="*", default=[5_000, 10_000, 20_000], help="chunks/s")
     parser.add_argument("--sealed", type=int, default=1_000_000, help="requests in the journal; 0 skips it")
