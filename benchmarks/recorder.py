@@ -24,8 +24,9 @@ from tracekit.link.linker import Call, Linker
 from tracekit.run.read import open_run
 
 SEAL = """import sys, pathlib
+from tracekit.link.journal import Journal
 from tracekit.link.seal import seal
-seal(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), {}, has_text=True)"""
+seal(Journal(open(sys.argv[1], "rb"), "journal"), pathlib.Path(sys.argv[2]), {}, has_text=True)"""
 
 
 CHUNKS_PER_REQUEST = 200

@@ -7,7 +7,7 @@ from tests.link.test_link import any_traffic, bot, prompts, user
 from tests.link.test_scratch import recorded
 from tracekit.common.errors import InputError
 from tracekit.common.scratch import Scratch
-from tracekit.link.journal import JournalWriter, is_journal, read_journal, start_journal
+from tracekit.link.journal import Journal, JournalWriter, is_journal, read_journal, start_journal
 from tracekit.link.linker import Linker, link_calls
 from tracekit.link.seal import seal
 from tracekit.trace.read import read_trace
@@ -44,7 +44,8 @@ def test_a_journal_is_sealed_the_same_in_parts_whatever_order_its_calls_ended_in
     writer.close()
     whole = read_journal(path)
     monkeypatch.setattr("tracekit.link.journal._READ_BYTES", path.stat().st_size // 7)
-    assert seal(path, tmp_path / "t.parquet", {}, has_text=has_text)
+    with path.open("rb") as file:
+        assert seal(Journal(file, "test"), tmp_path / "t.parquet", {}, has_text=has_text).height == 40
     renamed = [] if has_text else ["session"]
     assert read_trace(tmp_path / "t.parquet").drop(renamed).equals(whole.drop(renamed))
 

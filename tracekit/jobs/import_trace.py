@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -25,6 +26,7 @@ from tracekit.formats.ingest.source import Options, Source
 from tracekit.formats.readers import READERS, open_sources
 from tracekit.jobs.listen import capture_files, import_captures
 from tracekit.jobs.recorded_run import claim_run
+from tracekit.link.seal import seal
 from tracekit.replayer.setup.corpus import load_tokenizer
 from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.schema import NOT_REPLAYED
@@ -129,6 +131,8 @@ def import_trace(
     rng = np.random.default_rng(seed)
     with claim_trace(output, force=force, inputs=paths) as path:
         sources, passed_over = open_sources(paths, options, format)
+        first = sources[0][0]
+        first.may_stream = len(sources) == 1 and not (spread or rate or no_text)
         files_read = [_read(source, name, rng if spread else None) for source, name in sources]
         names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and the other files"
         frames = timing.from_zero([file.rows for file in files_read], [file.zero_ns for file in files_read], names)
@@ -136,7 +140,8 @@ def import_trace(
         notes += passed_over
         counts = sum((file.counts for file in files_read), Counter[str]())
         untimed = [source.path for source, _ in sources if not source.has_times]
-        del files_read, sources
+        journal = first.journal
+        del files_read, sources, first
         if untimed and rate is None:
             if len(untimed) < len(frames):
                 raise InputError(f"{untimed[0]} has no times, and other files do. Import it on its own.")
@@ -149,7 +154,10 @@ def import_trace(
             origin["files"] = [storable(file.name) for file in paths]
         try:
             trace = _merged(frames, rate, rng)
-            if no_text:
+            if journal:
+                with closing(journal):
+                    trace = seal(journal, path, origin, has_text=True)
+            elif no_text:
                 write_batches(without_text(Trace(trace)), path, origin, has_text=False)
             else:
                 write_trace(trace, path, origin)

@@ -20,7 +20,7 @@ from tracekit.common.units import Factor, Time, format_time, parse_factor, parse
 from tracekit.content.anonymous import HOLDS
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.recorded_run import finish_run
-from tracekit.link.journal import journal_of, start_journal
+from tracekit.link.journal import Journal, journal_of, start_journal
 from tracekit.link.seal import seal
 from tracekit.recorder.providers import PROVIDERS, Redirection, choose_redirection
 from tracekit.recorder.proxy import Proxy
@@ -32,7 +32,6 @@ from tracekit.wire.apis import BATCH_APIS
 from tracekit.wire.urls import Url, by_name, parse_url, proxy_for
 
 DEFAULT_PORT = 8700
-_SUMMARY_COLUMNS = ["arrival_ns", "session", "status", "input_tokens", "output_tokens", "tokens_source"]
 
 
 class RecordingPlan:
@@ -186,9 +185,10 @@ def journal_kept_on_error(plan: RecordingPlan) -> Iterator[None]:
 
 def seal_journal(plan: RecordingPlan) -> pl.DataFrame:
     """Turns the journal into the trace, unless it is empty. Returns the columns that a summary needs."""
-    is_written = seal(plan.journal, plan.path, plan.origin, has_text=plan.settings.text)
+    with plan.journal.open("rb") as file:
+        rows = seal(Journal(file, str(plan.journal)), plan.path, plan.origin, has_text=plan.settings.text)
     plan.journal.unlink()
-    return pl.read_parquet(plan.path, columns=_SUMMARY_COLUMNS, glob=False) if is_written else pl.DataFrame()
+    return rows
 
 
 def say_what_was_written(plan: RecordingPlan, rows: pl.DataFrame) -> None:

@@ -20,7 +20,7 @@ class Quote(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A passage of a reply that may turn up inside another prompt."""
 
     opening: int  # a hash of its first words
-    words: int
+    size: int  # in bytes
     digest: int
     is_argument: bool  # of a tool call, so that a prompt with it is a sub-agent's
 

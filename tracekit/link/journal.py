@@ -111,13 +111,15 @@ def is_journal(path: StrPath) -> bool:
 def read_journal(path: StrPath) -> pl.DataFrame:
     """The trace that a journal holds, with all the columns. It has no rows if no request had finished."""
     with open(path, "rb") as file:
-        return Journal(file, str(path)).frame()
+        journal = Journal(file, str(path))
+        journal.start_at_zero()
+        return journal.frame()
 
 
 class Journal:
     """Reads a journal twice: for the links of all its rows, and then for their content, a batch at a time."""
 
-    def __init__(self, file: BinaryIO, name: str, *, from_zero: bool = True) -> None:
+    def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
         links, used = [pl.DataFrame(schema=LINKS)], []
         with self._reading():
@@ -129,8 +131,12 @@ class Journal:
             self._last_use = np.zeros(max((numbers.max(initial=-1) for numbers in used), default=-1) + 1, np.int32)
             for part, numbers in enumerate(used):
                 self._last_use[numbers] = part
-        if from_zero:
-            self.links = self.links.with_columns(pl.col("arrival_ns") - pl.min("arrival_ns"))
+
+    def start_at_zero(self) -> None:
+        self.links = self.links.with_columns(pl.col("arrival_ns") - pl.min("arrival_ns"))
+
+    def close(self) -> None:
+        self._file.close()
 
     def frame(self) -> pl.DataFrame:
         return pl.concat([pl.DataFrame(schema=DTYPES), *self.batches()])

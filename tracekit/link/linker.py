@@ -15,7 +15,7 @@ that turn out to have been its sub-agents. assemble.py applies both.
 import math
 import re
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import reduce
 from typing import Any
 
@@ -33,8 +33,8 @@ from tracekit.link.index import LinkedRequest, PastPrompt, RequestIndex, key
 from tracekit.link.journal import Journal, JournalWriter, temporary_journal
 from tracekit.link.match import History, Match, TurnFinder, keys_for_next_turn, reply_key
 from tracekit.link.prompt import PromptReader, Texts, WholePrompt
-from tracekit.link.quotes import NewWords, QuoteFinder, answer_in, quotes_in
 from tracekit.link.retrieval import Retrievals, batch_tokens
+from tracekit.link.quotes import NewWords, QuoteFinder, answer_in
 from tracekit.link.split import SplitCall, split_call
 from tracekit.link.spool import CallSpool
 from tracekit.wire.apis import APIS
@@ -46,24 +46,28 @@ _ANSWERED = ("ok", "cancelled", None)
 _ASKS_FOR_TITLE = re.compile(r"(?is).{0,200}\b(title generat|(generate|write|create)\b[^.\n]{0,40}\btitle\b)")
 
 
-def link_calls(
-    calls: Iterable[Call],
-    count_tokens: CountTokens = tokens_by_length,
-    *,
-    from_zero: bool = True,
-    credentials: set[str] | None = None,
-) -> pl.DataFrame:
-    """A trace from calls in any order. Ids are their places in order of start.
+def link_calls(calls: Iterable[Call], count_tokens: CountTokens = tokens_by_length) -> pl.DataFrame:
+    """A trace from calls in any order. Ids are their places in order of start, and time begins at the first."""
+    with closing(link_on_disk(calls, count_tokens, set())) as journal:
+        journal.start_at_zero()
+        return journal.frame()
 
-    The calls wait in a temporary file, so give them one by one. One whose body has only a model gives a row of lengths
-    alone. The names of the fields that held credentials, which are left out, are added to `credentials`.
+
+def link_on_disk(calls: Iterable[Call], count_tokens: CountTokens, credentials: set[str]) -> Journal:
+    """The same as a temporary journal, on the calls' own clock. Give the calls one by one, and none stays in memory.
+
+    A call whose body has only a model gives a row of lengths alone. The names of the fields that held credentials,
+    which are left out, are added to `credentials`.
     """
-    with temporary_journal() as file:
+    with ExitStack() as on_error:
+        file = on_error.enter_context(temporary_journal())
         _link_into(JournalWriter(file), calls, count_tokens, credentials)
-        return Journal(file, "the log", from_zero=from_zero).frame()
+        journal = Journal(file, "the log")
+        on_error.pop_all()
+    return journal
 
 
-def _link_into(journal: JournalWriter, calls: Iterable[Call], count: CountTokens, credentials: set[str] | None) -> None:
+def _link_into(journal: JournalWriter, calls: Iterable[Call], count: CountTokens, credentials: set[str]) -> None:
     with closing(Scratch()) as scratch, closing(CallSpool()) as spool:
         linker = Linker(scratch, count, credentials=credentials)
         for call in calls:
@@ -130,7 +134,7 @@ class Linker:
         request.correction = counts["input_tokens"] - estimate
         if request.status in _ANSWERED:
             self._retrievals.remember_reply(request, reply_parts)
-            request.quotes = quotes_in(reply_parts, new_words)
+            self._quotes.remember(request, reply_parts, new_words)
             request.answer = answer_in(reply_parts) if request.lead else None
         replied_by = _replied_by(prompt, history, match, previous_prompt)
         self._remember(request, call, prompt, history, replied_by, reply_items, parents)
@@ -282,7 +286,6 @@ class Linker:
         past = PastPrompt(prompt.hashes, history.digests, replied_by, stored_items, prompt.pieces, reply_length)
         self._index.add(request, past, set(keys))
         if request.status in _ANSWERED:
-            self._quotes.remember(request)
             if call.tools or parents or not _asks_for_title(call, prompt):
                 placing.file_by_names(self._index, request, call)
             if request.lead:

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import polars as pl
+
 from tracekit.content.anonymous import allowed
 from tracekit.link.journal import Journal
 from tracekit.trace.write import write_batches
 
+_SUMMARY_COLUMNS = ["arrival_ns", "session", "status", "input_tokens", "output_tokens", "tokens_source"]
 
-def seal(journal_path: Path, path: Path, origin: Mapping[str, object], *, has_text: bool) -> bool:
-    """Returns False, and writes nothing, if no request had finished."""
-    with journal_path.open("rb") as file:
-        journal = Journal(file, str(journal_path))
-        if journal.links.is_empty():
-            return False
-        batches = journal.batches() if has_text else allowed(journal.batches(), journal.links["id"].to_numpy())
-        write_batches(batches, path, origin, has_text=has_text)
-    return True
+
+def seal(journal: Journal, path: Path, origin: Mapping[str, object], *, has_text: bool) -> pl.DataFrame:
+    """Returns the columns that a summary needs. If the journal has no rows, nothing is written."""
+    if journal.links.is_empty():
+        return pl.DataFrame()
+    journal.start_at_zero()
+    batches = journal.batches() if has_text else allowed(journal.batches(), journal.links["id"].to_numpy())
+    write_batches(batches, path, origin, has_text=has_text)
+    return pl.read_parquet(path, columns=_SUMMARY_COLUMNS, glob=False)

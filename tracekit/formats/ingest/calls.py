@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -12,7 +13,7 @@ import polars as pl
 from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.common.limits import MAX_TIME_NS
 from tracekit.formats.ingest.source import Source
-from tracekit.link.linker import Call, link_calls
+from tracekit.link.linker import Call, link_on_disk
 from tracekit.wire.apis import api_at, api_like
 
 NOT_LLM_CALLS = "calls to other APIs, left out"
@@ -25,16 +26,22 @@ _GATEWAY_FIELDS = re.compile(
 )
 
 
-def linked(source: Source, calls: Iterable[Call]) -> pl.DataFrame:
-    """The rows, on the file's own clock. A call whose body holds only a model gives a row of lengths alone."""
+def linked(source: Source, calls: Iterable[Call], *, may_stream: bool = False) -> pl.DataFrame:
+    """The rows, on the file's own clock. A call whose body holds only a model gives a row of lengths alone.
+
+    With `may_stream`, they stay on disk as `source.journal`, and only their ids, times and links are returned.
+    """
     credentials: set[str] = set()
-    rows = link_calls(_usable(source, calls), source.options.count_tokens, from_zero=False, credentials=credentials)
-    if rows.is_empty():
-        raise source.error("has no LLM calls.")
-    source.count("requests logged without their whole text, given generated prompts", rows["options"].null_count())
+    journal = link_on_disk(_usable(source, calls), source.options.count_tokens, credentials)
     if credentials:
         source.notes.append(f"left out the credentials in {', '.join(sorted(credentials))}")
-    return rows
+    if may_stream and journal.links.height:
+        source.journal = journal
+        return journal.links
+    with closing(journal):
+        if journal.links.is_empty():
+            raise source.error("has no LLM calls.")
+        return journal.frame()
 
 
 def _usable(source: Source, calls: Iterable[Call]) -> Iterator[Call]:
@@ -43,6 +50,7 @@ def _usable(source: Source, calls: Iterable[Call]) -> Iterator[Call]:
         if not (_has_text(call) or call.input_tokens):
             source.count("rows with no prompt length, left out", 1)
             continue
+        source.count("requests logged without their whole text, given generated prompts", not _has_text(call))
         first_ns, last_ns = min(first_ns, call.start_ns), max(last_ns, call.start_ns, call.end_ns or 0)
         if first_ns < 0 or last_ns > 2**62 or last_ns - first_ns > MAX_TIME_NS:
             raise source.error("has times that span over 10 years. Check --time-unit, and look for a stray date.")

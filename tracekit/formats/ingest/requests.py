@@ -42,7 +42,8 @@ def to_trace(source: Source, rows: pl.DataFrame, block_size: int = 512, texts: I
         rows = rows.with_columns(translated(rows["api"], _api_named))
     rows = _in_order(source, rows)
     if "has_text" in rows.columns and rows["has_text"].any():
-        return linked(source, (call for row in _with_texts(rows, texts) if (call := _call(source, row))))
+        calls = (call for row in _with_texts(rows, texts) if (call := _call(source, row)))
+        return linked(source, calls, may_stream=source.may_stream)
     if "input_tokens" not in rows.columns or not rows["input_tokens"].count():
         raise source.error("has neither prompts nor their lengths. Give --column input_tokens=NAME.")
     if rows["input_tokens"].has_nulls():

@@ -23,6 +23,7 @@ from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.common.limits import MAX_BODY_BYTES, MAX_DECOMPRESSED_BYTES, MAX_TIME_NS, MAX_TOKENS
 from tracekit.common.units import SECOND
 from tracekit.content.messages import CountTokens, tokens_by_length
+from tracekit.link.journal import Journal
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -81,6 +82,8 @@ class Source:
         self.unit = "row"  # what the numbers that name places in this file count
         self.has_times = True
         self.zero_ns: int | None = None  # where time begins, if not at the first request
+        self.may_stream = False  # its rows will be written as they are, so they need not be in memory
+        self.journal: Journal | None = None  # where they then are
 
     def error(self, what: str, at: int | None = None) -> InputError:
         return InputError(f"{self.path} {what}" if at is None else f"{self.path}: {self.unit} {at} {what}")
