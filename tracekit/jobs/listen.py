@@ -120,7 +120,7 @@ def import_captures(
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """A read makes thousands of tuples, none in a cycle, and collecting after every 700 took a twentieth of the time."""
+    """A read makes thousands of tuples, none in a cycle, and collecting every 700 took a twentieth of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:

@@ -33,8 +33,8 @@ from tracekit.link.index import LinkedRequest, PastPrompt, RequestIndex, key
 from tracekit.link.journal import Journal, JournalWriter, temporary_journal
 from tracekit.link.match import History, Match, TurnFinder, keys_for_next_turn, reply_key
 from tracekit.link.prompt import PromptReader, Texts, WholePrompt
-from tracekit.link.retrieval import Retrievals, batch_tokens
 from tracekit.link.quotes import NewWords, QuoteFinder, answer_in
+from tracekit.link.retrieval import Retrievals, batch_tokens
 from tracekit.link.split import SplitCall, split_call
 from tracekit.link.spool import CallSpool
 from tracekit.wire.apis import APIS

@@ -28,7 +28,7 @@ _MINUTE_NS = 60 * SECOND
 _SPACE = ord(" ")
 _SIGNS_TO_SPACES = bytes(code if chr(code).isalnum() or chr(code) == "_" else _SPACE for code in range(256))
 
-# A passage is looked up by its first 24 bytes. Read as three numbers and mixed, they give its slot in a table in memory.
+# A passage is looked up by its first 24 bytes. Read as three numbers and mixed, they give its slot in a table.
 # numpy does that for all the words of a prompt at once, four times as fast as hashing each in Python.
 _OPENING = struct.Struct("<3Q")
 _MIXERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)

@@ -18,7 +18,7 @@ from tracekit.content.messages import Part, strings_in, visible_text
 from tracekit.link.index import LinkedRequest
 from tracekit.link.parents import Adoption
 from tracekit.link.prompt import WholePrompt
-from tracekit.link.quotes import NewWords, words_in
+from tracekit.link.quotes import NewWords, as_words
 
 _USED_WITHIN_NS = 60 * SECOND
 _USED_AGAIN_WITHIN_NS = 10 * SECOND  # as by one call for each passage; later, it is more likely another user's question
@@ -124,12 +124,13 @@ class Retrievals:
     def _quoted(self, new: NewWords) -> dict[int, list[_Retrieval]]:
         """The recent batches whose query stands among the new words, by that query's digest."""
         found: dict[int, list[_Retrieval]] = defaultdict(list)
+        words = new.text.split()
         for length, filed in self._by_opening.items():
-            openings = map(hash, zip(*(new.words[skip:] for skip in range(length)), strict=False)) if filed else ()
+            openings = map(hash, zip(*(words[skip:] for skip in range(length)), strict=False)) if filed else ()
             for place, opening in enumerate(openings):
                 for each in filed.get(opening, ()):
                     for query in each.queries:
-                        if hash(tuple(new.words[place : place + query.words])) == query.digest:
+                        if hash(tuple(words[place : place + query.words])) == query.digest:
                             found[query.digest].append(each)
         return found
 
@@ -199,8 +200,8 @@ def _queries_in(text: str) -> list[_Query]:
 
 
 def _query(text: str) -> _Query | None:
-    words = tuple(words_in(text)) if len(text) <= _LONGEST_QUERY_CHARS else ()
-    if len(words) < 2 or len(" ".join(words)) < _LEAST_CHARS:
+    words = tuple(as_words(text).split()) if len(text) <= _LONGEST_QUERY_CHARS else ()
+    if len(words) < 2 or len(b" ".join(words)) < _LEAST_CHARS:
         return None
     opening = words[:_OPENING_WORDS]
     return _Query((len(opening), hash(opening)), len(words), hash(words))

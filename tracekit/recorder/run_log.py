@@ -46,7 +46,9 @@ class RunLog:
         self._info = RunInfo(
             options={"replica_header": replica_header if text else None},
             target=TargetInfo(urls=[]),
-            trace=TraceInfo(name="an unfinished recording", digest="", requests=0, duration_ns=0, generated_prompts=False),
+            trace=TraceInfo(
+                name="an unfinished recording", digest="", requests=0, duration_ns=0, generated_prompts=False
+            ),
             kernel_stamps=recording.by == "wire",
             recording=recording,
         )
