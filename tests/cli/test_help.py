@@ -51,7 +51,7 @@ def test_a_report_stands_for_its_run_and_other_paths_get_a_hint(tmp_path):
     assert tracekit.load_run(report).path == tmp_path / "run"
     assert tracekit.compare(report, report).figures["paired_requests"] == report.figures["requests"]["total"]
     with pytest.raises(tracekit.InputError, match=r"folder of runs\. Name one, such as .*run\.$"):
-        tracekit.report(tmp_path)
+        tracekit.explain(tmp_path)
     with pytest.raises(tracekit.InputError, match="tracekit inspect"):
         tracekit.report(trace)
 

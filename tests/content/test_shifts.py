@@ -45,7 +45,8 @@ def test_poisson_arrivals_keep_their_burstiness(factor):
 
 
 def test_copies_leave_a_lull_all_but_empty_and_keep_the_rate_at_the_ends():
-    copies = scaled(poisson(0, (200, 3), (60, 0), (200, 3)), 10)
+    trace = poisson(0, (200, 3), (60, 0), (200, 3))
+    copies = scaled(trace, 10)
     assert between(copies, 202, 258) == 0
-    assert between(copies, 0, 20) == pytest.approx(600, rel=0.2)
-    assert between(copies, 440, 460) == pytest.approx(600, rel=0.2)
+    assert between(copies, 0, 20) == pytest.approx(10 * between(trace, 0, 20), rel=0.1)
+    assert between(copies, 440, 460) == pytest.approx(10 * between(trace, 440, 460), rel=0.1)

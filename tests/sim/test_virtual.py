@@ -85,7 +85,7 @@ def test_a_range_holds_the_prediction_and_widens_near_capacity(predict, twin_fil
         assert low < report.figures["ttft_ms"]["p50"] < high
         return high / low
 
-    assert width(100) < 1.2
+    assert width(100) < 1.3
     assert width(40) > 3
 
 

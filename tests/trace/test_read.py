@@ -114,12 +114,12 @@ def test_torn_missing_and_newer_files_are_refused(tmp_path):
 
 
 def test_what_rows_share_is_stored_once_and_text_is_private(tmp_path):
-    noise = random.Random(0).randbytes(1_000_000).hex()
+    noise = random.Random(0).randbytes(400_000).hex()
     system = {"role": "system", "json": json.dumps({"role": "system", "content": noise})}
     rows = pl.DataFrame({"arrival_ns": range(20), "added": [[system]] * 20}).with_columns(
         options=pl.lit("{}"), tools=pl.lit(json.dumps([noise[::-1]]))
     )
     write_trace(rows, tmp_path / "t.parquet", {})
     stat = (tmp_path / "t.parquet").stat()
-    assert (stat.st_size < 2_500_000, stat.st_mode & 0o077) == (True, 0)
+    assert (stat.st_size < 1_000_000, stat.st_mode & 0o077) == (True, 0)
     assert pl.read_parquet(tmp_path / "t.parquet")["added"][19][0]["json"] == system["json"]

@@ -35,7 +35,7 @@ def finished_in_slice(requests: pl.DataFrame, to_s: float | None) -> tuple[pl.Da
     last = last if to_s is None else min(last or first, round(to_s * SECOND))
     if last is None or last <= first:
         return requests.clear(), None
-    return requests.filter(pl.col("end_ns").is_between(first, last)), (last - first) / SECOND
+    return requests.filter(pl.col("end_ns").is_between(first, last, closed="right")), (last - first) / SECOND
 
 
 def rates(requests: pl.DataFrame, seconds: float | None) -> dict[str, float | None]:

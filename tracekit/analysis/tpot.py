@@ -100,7 +100,7 @@ def _read_streams(requests: pl.DataFrame, chunks: pl.LazyFrame) -> pl.DataFrame:
         text_bytes=pl.when(is_timed).then(pl.col("text").str.len_bytes()).sum(),
         # The frame with the finish reason. Usage and [DONE] can come long after it.
         finish_ns=pl.when(kind == "empty").then(at_ns).max(),
-        counted_chunks=pl.count("tokens"),
+        counted_chunks=(is_timed & pl.col("tokens").is_not_null()).sum(),
         counted_tokens=pl.sum("tokens"),
         later_counted_tokens=pl.when(~is_first).then("tokens").sum(),
         last_counted_ns=pl.when(pl.col("tokens") > 0).then(at_ns).max(),
@@ -160,7 +160,7 @@ def _may_have_begun_unseen() -> pl.Expr:
 
 def _has_running_usage() -> pl.Expr:
     """Some APIs count only in their first frame and their last, which says nothing of the time between."""
-    counts_as_it_goes = pl.col("counted_chunks") > pl.max_horizontal(2, pl.col("output_chunks") / 2)
+    counts_as_it_goes = pl.col("counted_chunks") > pl.max_horizontal(1, pl.col("output_chunks") / 2)
     return counts_as_it_goes & (pl.col("counted_tokens") == pl.col("output_tokens"))
 
 

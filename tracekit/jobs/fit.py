@@ -82,7 +82,8 @@ def _calibrate(progress: bool, **server: Any) -> Run:
 
 
 def _replay(trace: Any, most_seconds: float, **options: Any) -> Run:
-    run = load_run(replay(trace, stop_when=lambda so_far: so_far.elapsed_ns > most_seconds * SECOND, **options))
+    report = replay(trace, stop_when=lambda so_far: so_far.elapsed_ns > most_seconds * SECOND, **options)
+    run = load_run(Path(report))
     if run.info.ended == "interrupted":
         raise KeyboardInterrupt
     if run.info.error:

@@ -52,7 +52,7 @@ class NewWords:
     def places(self, room: int) -> NDArray[np.intp]:
         """Those that have so many bytes after them."""
         before = np.frombuffer(self.text, np.uint8, max(len(self.text) - room, 0))
-        return (before == _SPACE).nonzero()[0] + 1
+        return np.flatnonzero(before == _SPACE) + 1
 
     def hold_at(self, place: int, quote: Quote) -> bool:
         end = place + quote.size
