@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracekit.content.lru import LruCurve, PromptTree
+from tracekit.content.describe.lru import LruCurve, PromptTree
 
 
 def simulated_hits(prompts, counted, size):

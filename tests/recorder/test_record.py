@@ -20,7 +20,7 @@ from tracekit.common.scratch import Scratch
 from tracekit.link.capture import Capture
 from tracekit.link.journal import JournalWriter, read_journal, start_journal
 from tracekit.link.seal import seal
-from tracekit.recorder.writer import CaptureWriter, Settings
+from tracekit.recorder.writer import CaptureWriter, WriterSettings
 from tracekit.trace.read import read_trace
 
 CHAT = "/v1/chat/completions"
@@ -135,7 +135,7 @@ def test_a_first_ctrl_c_while_the_trace_is_written_does_not_stop_that(tmp_path, 
         signal.raise_signal(signal.SIGINT)
         return seal(*arguments, **options)
 
-    monkeypatch.setattr("tracekit.jobs.record_traffic.seal", interrupted)
+    monkeypatch.setattr("tracekit.jobs.recording.traffic.seal", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tracekit.record(tmp_path / "t", upstream=sim_url, command=[sys.executable, "-c", APP, body("hi").decode()])
     assert os.listdir(tmp_path) == ["t"]
@@ -152,7 +152,7 @@ def test_a_recording_of_nothing_ends_on_time_and_leaves_no_file(tmp_path, upstre
 def writer(tmp_path):
     start_journal(path := tmp_path / "j", {})
     with closing(JournalWriter(path)) as journal, closing(Scratch(20_000, 1 << 30)) as scratch:
-        yield lambda **settings: (CaptureWriter(Settings(str(path), **settings), journal, scratch), path)
+        yield lambda **settings: (CaptureWriter(WriterSettings(str(path), **settings), journal, scratch), path)
 
 
 def turn(number, *texts):

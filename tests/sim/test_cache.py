@@ -1,13 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.cache import PrefixCache
 
 
 def prefix_of(letters):
     """A token for each letter."""
-    return Prefix([hash(letters[: at + 1]) for at in range(len(letters))], range(1, len(letters) + 1))
+    return CachedPrefix([hash(letters[: at + 1]) for at in range(len(letters))], range(1, len(letters) + 1))
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=8), max_size=40), st.integers(0, 30))

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tracekit.common.errors import InputError
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.engine import Engine, Job
 from tracekit.sim.spec import Hardware
 
@@ -18,7 +18,7 @@ def engine(**knobs):
 
 def job(name, prompt, output):
     ends = range(16, prompt + output + 1, 16)
-    return Job(prompt, output, Prefix([hash((name, end)) for end in ends], ends))
+    return Job(prompt, output, CachedPrefix([hash((name, end)) for end in ends], ends))
 
 
 def step(engine):

@@ -112,7 +112,7 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Hardware:
+class Gpus:
     """--gpus and --gpu-cost, which is the price of one GPU for an hour in any currency."""
 
     gpus: int | None = None

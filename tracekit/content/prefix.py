@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Prefix(NamedTuple):
+class CachedPrefix(NamedTuple):
     """Block i ends after `ends[i]` tokens. Its key stands for the whole prompt up to there."""
 
     keys: Sequence[int] = ()
@@ -18,7 +18,7 @@ class Prefix(NamedTuple):
     def key_at(self, token: int) -> int:
         return self.keys[bisect_right(self.ends, token)]
 
-    def shared_tokens(self, other: "Prefix", token: int) -> int:
+    def shared_tokens(self, other: "CachedPrefix", token: int) -> int:
         """How long a beginning two prompts share, given that they have the same key at `token`."""
         own_keys, other_keys = self.keys, other.keys
         own_block, other_block = bisect_right(self.ends, token), bisect_right(other.ends, token)

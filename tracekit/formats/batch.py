@@ -3,8 +3,8 @@
 import polars as pl
 
 from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, linked
-from tracekit.formats.ingest.log import ANY_LOG
 from tracekit.formats.ingest.source import Source
+from tracekit.formats.tables.log import ANY_LOG
 from tracekit.link.linker import Call
 from tracekit.wire.reply import string
 

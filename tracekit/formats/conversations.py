@@ -10,9 +10,9 @@ import polars as pl
 
 from tracekit.common.jsonio import Json, dumps, storable
 from tracekit.formats.ingest.calls import parsed
-from tracekit.formats.ingest.log import ANY_LOG
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.transcripts import StandIn, Transcript
+from tracekit.formats.tables.log import ANY_LOG
 from tracekit.link.assemble import frame_of
 from tracekit.trace.schema import COLUMNS
 from tracekit.wire.reply import string

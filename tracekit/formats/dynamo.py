@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.formats.ingest.log import Layout
+from tracekit.formats.tables.log import Layout
 
 LAYOUT = Layout(
     {"arrival": "event.request.request_received_ms", "input_tokens": "event.request.input_tokens"},

@@ -14,9 +14,9 @@ from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.content.batches import generated_texts
 from tracekit.content.filler import Filler
 from tracekit.content.render import Block, BlockRenderer, Link, Salts, Template, TraceMessage, recorded_messages
-from tracekit.formats.ingest.log import ANY_LOG
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.ingest.whole_prompts import whole_prompts
+from tracekit.formats.tables.log import ANY_LOG
 from tracekit.link.assemble import frame_of
 from tracekit.trace.history import Row
 from tracekit.trace.read import Trace

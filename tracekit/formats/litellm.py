@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.formats.ingest.log import Layout
+from tracekit.formats.tables.log import Layout
 
 
 def _without_placeholders(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """OpenRouter's export of an account's activity."""
 
-from tracekit.formats.ingest.log import Layout
+from tracekit.formats.tables.log import Layout
 
 LAYOUT = Layout(
     {"id": "generation_id", "arrival": "created_at", "input_tokens": "tokens_prompt"},

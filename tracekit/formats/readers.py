@@ -23,9 +23,9 @@ from tracekit.formats import (
     openrouter,
     otel,
 )
-from tracekit.formats.ingest import log
 from tracekit.formats.ingest.source import JoinedSource, Options, Source
 from tracekit.formats.published import azure, bailian, burstgpt, mooncake, tracelab, vidur, weka
+from tracekit.formats.tables import log
 from tracekit.trace.write import is_trace
 
 

@@ -9,7 +9,7 @@ import polars as pl
 from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.content.anonymous import HOLDS, without_text
-from tracekit.content.stats import totals_without_text
+from tracekit.content.describe.stats import totals_without_text
 from tracekit.trace.read import Trace, TraceSource
 from tracekit.trace.write import claim_trace, write_batches
 

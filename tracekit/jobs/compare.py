@@ -11,7 +11,7 @@ from tracekit.analysis.compare.gates import parse_gates
 from tracekit.analysis.compare.sides import open_side, pair
 from tracekit.analysis.compare.view import compare_view
 from tracekit.analysis.groups import check_grouping
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.analysis.render.result import Result
 from tracekit.common.errors import InputError
@@ -63,10 +63,10 @@ def compare(
     return Comparison(figures, view)
 
 
-def _hardware(gpus: int | Sequence[int] | None, gpu_cost: float | None, sides: int) -> list[Hardware]:
+def _hardware(gpus: int | Sequence[int] | None, gpu_cost: float | None, sides: int) -> list[Gpus]:
     counts = list(gpus) if isinstance(gpus, Sequence) else [gpus]
     if len(counts) not in (1, sides):
         raise InputError(f"--gpus: give it once for all sides, or once for each of the {sides}.")
     if counts != [None] and gpu_cost is None:
         raise InputError("--gpus counts the GPUs that --gpu-cost prices. Add that, or leave both out.")
-    return [Hardware(count, gpu_cost) for count in counts * (sides // len(counts))]
+    return [Gpus(count, gpu_cost) for count in counts * (sides // len(counts))]

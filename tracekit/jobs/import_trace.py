@@ -21,11 +21,11 @@ from tracekit.common.units import NS_PER_UNIT, SECOND, Time, format_time, parse_
 from tracekit.content.anonymous import HOLDS, without_text
 from tracekit.content.transform import merge
 from tracekit.formats.ingest import timing
-from tracekit.formats.ingest.fields import USUAL_NAMES
 from tracekit.formats.ingest.source import Options, Source
 from tracekit.formats.readers import READERS, open_sources
-from tracekit.jobs.listen import capture_files, import_captures
-from tracekit.jobs.recorded_run import claim_run
+from tracekit.formats.tables.fields import USUAL_NAMES
+from tracekit.jobs.recording.listen import capture_files, import_captures
+from tracekit.jobs.recording.run import claim_run
 from tracekit.link.seal import seal
 from tracekit.replayer.setup.corpus import load_tokenizer
 from tracekit.trace.read import Trace, read_trace

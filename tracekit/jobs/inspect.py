@@ -10,9 +10,9 @@ from tracekit.analysis.inspect.view import workload_view
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
-from tracekit.content.figures import SessionTree, TraceFigures
-from tracekit.content.stats import describe
-from tracekit.content.tree import session_tree
+from tracekit.content.describe.figures import SessionTree, TraceFigures
+from tracekit.content.describe.stats import describe
+from tracekit.content.describe.tree import session_tree
 from tracekit.trace.read import Trace, TraceSource
 
 

@@ -8,9 +8,9 @@ from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time
-from tracekit.jobs.listen import listen
-from tracekit.jobs.record_traffic import record_traffic, size_of
-from tracekit.jobs.recorded_run import claim_run
+from tracekit.jobs.recording.listen import listen
+from tracekit.jobs.recording.run import claim_run
+from tracekit.jobs.recording.traffic import record_traffic, size_of
 from tracekit.trace.write import claim_trace, write_trace
 
 

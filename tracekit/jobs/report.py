@@ -17,7 +17,7 @@ from tracekit.analysis.history.read import read_history
 from tracekit.analysis.history.view import history_table, history_view
 from tracekit.analysis.intervals import chunk_sample_of
 from tracekit.analysis.loaded import LoadedRun, LoadedRuns
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.analysis.render.result import Result
 from tracekit.analysis.render.view import to_csv
@@ -123,7 +123,7 @@ def report(
     `start` and `end` are --from and --to: they keep the requests that were due between them.
     """
     slos = parse_slos(slo)
-    hardware = Hardware(gpus, gpu_cost)
+    hardware = Gpus(gpus, gpu_cost)
     time_slice = parse_slice(start, end)
     if with_text and html is None:
         raise InputError("--with-text puts replies into the page of --html. Add that, or leave both out.")

@@ -15,7 +15,7 @@ import numpy as np
 import orjson
 import polars as pl
 
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.render.page import claim_page, write_page
 from tracekit.analysis.render.result import Result
 from tracekit.analysis.report.figures import ReportFigures
@@ -30,8 +30,8 @@ from tracekit.common.outputs import StrPath, claim
 from tracekit.common.units import SECOND, Factor, parse_factor
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.serve import simulated_server
-from tracekit.jobs.sweep_folder import KINDS, begun_sweep, can_resume, is_sweep, write_state
-from tracekit.jobs.sweep_steps import Stepper
+from tracekit.jobs.sweeping.folder import KINDS, begun_sweep, can_resume, is_sweep, write_state
+from tracekit.jobs.sweeping.steps import Stepper
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.setup.target import Target
 from tracekit.run.write import new_folder
@@ -81,7 +81,7 @@ def sweep(
     with `twin` and `url`, a real search starts from the predicted limit.
     """
     options, guide = _apart_from_twin(options, by, levels)
-    slos, chosen, hardware = parse_slos(slo), ReplayOptions(**options), Hardware(gpus, gpu_cost)
+    slos, chosen, hardware = parse_slos(slo), ReplayOptions(**options), Gpus(gpus, gpu_cost)
     _check(by, chosen, searches_blind=not slos and levels is None)
     fixed = None if levels is None else _parse_levels(levels, by, options)
     target, opened = Target(chosen), Trace(trace)

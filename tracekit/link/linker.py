@@ -31,7 +31,7 @@ from tracekit.link.call import Call
 from tracekit.link.fingerprint import NO_REPLY, Fingerprint, fingerprint_of
 from tracekit.link.index import LinkedRequest, PastPrompt, RequestIndex, key
 from tracekit.link.journal import Journal, JournalWriter, temporary_journal
-from tracekit.link.match import History, Match, TurnFinder, keys_for_next_turn, reply_key
+from tracekit.link.match import Match, PromptTurns, TurnFinder, keys_for_next_turn, reply_key
 from tracekit.link.prompt import PromptReader, Texts, WholePrompt
 from tracekit.link.quotes import NewWords, QuoteFinder, answer_in
 from tracekit.link.retrieval import Retrievals, batch_tokens
@@ -119,7 +119,7 @@ class Linker:
         request = _request(call, number, reduce(Fingerprint.then, item_prints, NO_REPLY))
 
         prompt = self._reader.read(call, texts, request)
-        history = History([message.fingerprint for message in prompt.messages])
+        history = PromptTurns([message.fingerprint for message in prompt.messages])
         attempt = self._failed_attempt(request, history) if call.retry else None
         match = self._match(request, prompt, history, attempt)
         previous_prompt = self._index.prompt_of(match.previous) if match else PastPrompt()
@@ -184,7 +184,7 @@ class Linker:
             call.session_name = str(call.session)
 
     def _match(
-        self, request: LinkedRequest, prompt: WholePrompt, history: History, attempt: LinkedRequest | None
+        self, request: LinkedRequest, prompt: WholePrompt, history: PromptTurns, attempt: LinkedRequest | None
     ) -> Match | None:
         if prompt.previous:
             return Match(prompt.previous, None)
@@ -193,7 +193,7 @@ class Linker:
             return Match(same, match.reply_turn)
         return match
 
-    def _failed_attempt(self, request: LinkedRequest, history: History) -> LinkedRequest | None:
+    def _failed_attempt(self, request: LinkedRequest, history: PromptTurns) -> LinkedRequest | None:
         """The request that an SDK's retry repeats."""
         failed = [
             other
@@ -203,7 +203,7 @@ class Linker:
         return min(failed, key=lambda other: (other.caller != request.caller, -other.id), default=None)
 
     def _new_words(
-        self, request: LinkedRequest, prompt: WholePrompt, history: History, previous: PastPrompt, *, is_first: bool
+        self, request: LinkedRequest, prompt: WholePrompt, history: PromptTurns, previous: PastPrompt, *, is_first: bool
     ) -> NewWords:
         """Those that may quote other requests. Replies count only where all of them are known, as in a join."""
         replies = (history.turns[turn] for turn in history.replies)
@@ -223,7 +223,7 @@ class Linker:
         self,
         request: LinkedRequest,
         call: SplitCall,
-        history: History,
+        history: PromptTurns,
         match: Match | None,
         new_words: NewWords,
         attempt: LinkedRequest | None,
@@ -264,7 +264,7 @@ class Linker:
         request: LinkedRequest,
         call: SplitCall,
         prompt: WholePrompt,
-        history: History,
+        history: PromptTurns,
         replied_by: list[int | None],
         reply_items: list[Any],
         parents: list[LinkedRequest],
@@ -314,7 +314,9 @@ def _asks_for_title(call: SplitCall, prompt: WholePrompt) -> bool:
     return bool(call.session and prompt.messages and _ASKS_FOR_TITLE.match(prompt.text_of(prompt.messages[0])))
 
 
-def _replied_by(prompt: WholePrompt, history: History, match: Match | None, previous: PastPrompt) -> list[int | None]:
+def _replied_by(
+    prompt: WholePrompt, history: PromptTurns, match: Match | None, previous: PastPrompt
+) -> list[int | None]:
     """For each turn, the request whose reply it is."""
     older = dict(zip(previous.turns, previous.replied_by, strict=True))
     older.pop(0, None)  # the digest of any turn that says nothing
@@ -326,7 +328,7 @@ def _replied_by(prompt: WholePrompt, history: History, match: Match | None, prev
     return replied_by
 
 
-def _added(prompt: WholePrompt, history: History, replied_by: list[int | None], keep: int) -> list[dict[str, Any]]:
+def _added(prompt: WholePrompt, history: PromptTurns, replied_by: list[int | None], keep: int) -> list[dict[str, Any]]:
     added = []
     for place, message in enumerate(prompt.messages[keep:], keep):
         content = prompt.content(message)

@@ -33,7 +33,7 @@ class Match(NamedTuple):
     reply_turn: int | None  # where its reply stands in the history; None if that did not come back as it was
 
 
-class History:
+class PromptTurns:
     """A prompt as turns. A turn is one message, or several of the assistant's in a row."""
 
     def __init__(self, messages: Sequence[Fingerprint]) -> None:
@@ -97,7 +97,7 @@ def reply_key(reply: Fingerprint) -> int:
     return key("reply", reply.digest)
 
 
-def keys_for_next_turn(request: LinkedRequest, history: History) -> list[int]:
+def keys_for_next_turn(request: LinkedRequest, history: PromptTurns) -> list[int]:
     asked = history.asked
     keys = [history.prompt_key(asked)]
     if _lacks_its_reply(request):
@@ -119,7 +119,7 @@ def may_continue_unseen_reply(earlier: LinkedRequest, request: LinkedRequest, sh
 class TurnFinder:
     """The search for one request's previous turn. Its methods take the turn that is thought to be that one's reply."""
 
-    def __init__(self, index: RequestIndex, request: LinkedRequest, history: History) -> None:
+    def __init__(self, index: RequestIndex, request: LinkedRequest, history: PromptTurns) -> None:
         self._index, self._request, self._history = index, request, history
 
     def find(self) -> Match | None:

@@ -18,7 +18,7 @@ from tracekit.common.errors import TracekitError
 from tracekit.common.framing import frame_head
 from tracekit.link.capture import Capture
 from tracekit.recorder.proxy import Proxy
-from tracekit.recorder.writer import Message, RecordingCounts, Settings
+from tracekit.recorder.writer import Message, RecordingCounts, WriterSettings
 
 _MOST_BACKLOG_BYTES = 512 << 20
 
@@ -26,7 +26,7 @@ _MOST_BACKLOG_BYTES = 512 << 20
 class Recording:
     """The caller's thread stays free for signals, and may already be running an event loop."""
 
-    def __init__(self, settings: Settings, make_proxy: Callable[[Callable[[Capture], None]], Proxy]) -> None:
+    def __init__(self, settings: WriterSettings, make_proxy: Callable[[Callable[[Capture], None]], Proxy]) -> None:
         self.proxy = make_proxy(lambda capture: self._send((capture, None)))
         self.dropped = 0  # before they reached the writer
         self.tally = RecordingCounts()

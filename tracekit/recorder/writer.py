@@ -33,7 +33,7 @@ _REMEMBERED_BYTES = 32 << 20  # in memory; older conversations go to the disk
 _REMEMBERED_DISK_BYTES = 1 << 30
 
 
-class Settings(msgspec.Struct, frozen=True):
+class WriterSettings(msgspec.Struct, frozen=True):
     journal: str
     text: bool = True
     sample: float = 1.0
@@ -57,7 +57,7 @@ Message = tuple[Capture | None, int | None]
 
 
 class CaptureWriter:
-    def __init__(self, settings: Settings, journal: JournalWriter, scratch: Scratch) -> None:
+    def __init__(self, settings: WriterSettings, journal: JournalWriter, scratch: Scratch) -> None:
         self.tally, self._settings, self._journal, self._scratch = RecordingCounts(), settings, journal, scratch
         self._key = secrets.token_bytes(32)
         self._encoder = BlockEncoder(self._key, scratch)
@@ -125,7 +125,7 @@ class CaptureWriter:
         return key_of(self._key + name.encode())
 
 
-def open_writer(settings: Settings) -> CaptureWriter:
+def open_writer(settings: WriterSettings) -> CaptureWriter:
     return CaptureWriter(
         settings, JournalWriter(Path(settings.journal)), Scratch(_REMEMBERED_BYTES, _REMEMBERED_DISK_BYTES)
     )
@@ -143,7 +143,7 @@ def _tell(tally: RecordingCounts) -> None:
         os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
 
 
-def main(settings: Settings) -> None:
+def main(settings: WriterSettings) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
     os.nice(5)
@@ -165,4 +165,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(sys.argv[1], type=Settings))
+    main(msgspec.json.decode(sys.argv[1], type=WriterSettings))

@@ -11,7 +11,7 @@ A running request holds the runs on its path. A run that nobody holds is idle, a
 
 from collections import OrderedDict
 
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 
 
 class TokenRun:
@@ -19,7 +19,7 @@ class TokenRun:
 
     __slots__ = ("children", "end", "holders", "key", "parent", "prefix", "start")
 
-    def __init__(self, prefix: Prefix, end: int) -> None:
+    def __init__(self, prefix: CachedPrefix, end: int) -> None:
         self.prefix, self.start, self.end = prefix, 0, end
         self.children: dict[int, TokenRun] = {}  # by `key`
         self.holders = self.key = 0
@@ -31,12 +31,12 @@ class PrefixCache:
 
     def __init__(self, block_tokens: int) -> None:
         self._block_tokens = block_tokens
-        self.root = TokenRun(Prefix(), 0)
+        self.root = TokenRun(CachedPrefix(), 0)
         self.held_tokens = self.idle_tokens = 0
         # Least recently used first. A run is let go no earlier than its children, so the first has none.
         self._idle: OrderedDict[TokenRun, None] = OrderedDict()
 
-    def find(self, prefix: Prefix, most: int) -> tuple[int, int]:
+    def find(self, prefix: CachedPrefix, most: int) -> tuple[int, int]:
         """How many of its first `most` tokens are here, and how many of those are held already."""
         run, found, held = self.root, 0, 0
         while found == run.end and found < most and (child := self._child(run, prefix)):
@@ -45,7 +45,7 @@ class PrefixCache:
                 held = found
         return found, held
 
-    def hold(self, run: TokenRun, prefix: Prefix, end: int) -> TokenRun:
+    def hold(self, run: TokenRun, prefix: CachedPrefix, end: int) -> TokenRun:
         """Go on from a run that is held to token `end`, adding what is missing. Gives the last run."""
         while run.end < end:
             child = self._child(run, prefix)
@@ -88,7 +88,7 @@ class PrefixCache:
             blocks = -(-(self.idle_tokens - room) // self._block_tokens)
             self._shorten(next(iter(self._idle)), blocks * self._block_tokens)
 
-    def _child(self, run: TokenRun, prefix: Prefix) -> TokenRun | None:
+    def _child(self, run: TokenRun, prefix: CachedPrefix) -> TokenRun | None:
         return run.children.get(prefix.key_at(run.end + self._block_tokens - 1))
 
     def _hang(self, run: TokenRun, parent: TokenRun) -> None:
@@ -96,7 +96,7 @@ class PrefixCache:
         run.key = run.prefix.key_at(run.start + self._block_tokens - 1)
         parent.children[run.key] = run
 
-    def _shared(self, run: TokenRun, prefix: Prefix) -> int:
+    def _shared(self, run: TokenRun, prefix: CachedPrefix) -> int:
         """Where the prompt parts from a run whose first block it has."""
         tokens = prefix.shared_tokens(run.prefix, run.start + self._block_tokens - 1)
         return tokens - tokens % self._block_tokens

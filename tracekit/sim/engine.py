@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.cache import PrefixCache, TokenRun
 from tracekit.sim.spec import LARGEST, EngineSpec, attention_pairs
 
@@ -27,7 +27,7 @@ class Job:
 
     prompt_tokens: int
     output_tokens: int
-    prefix: Prefix = Prefix()  # noqa: RUF009
+    prefix: CachedPrefix = CachedPrefix()  # noqa: RUF009
     known_hit: int | None = None  # cached tokens, where they were observed and are not to be looked up
     cached_tokens: int = 0
     generated: int = 0  # as of when it last joined or left the decoding jobs
@@ -42,7 +42,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Steps:
+class StepRun:
     """Steps in a row with one batch. Each is `growth_ns` longer than the one before."""
 
     count: int
@@ -70,7 +70,7 @@ class Engine:
         self.cache = PrefixCache(spec.block_tokens)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}  # in order of admission
-        self.steps: Steps | None = None  # those under way
+        self.steps: StepRun | None = None  # those under way
         self.decode_steps = 0
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
         self._finished_steps = self._idle_at_decode_step = 0
@@ -107,7 +107,7 @@ class Engine:
         if self.steps:
             self.steps.count = self.steps.begun_by(elapsed_ns)
 
-    def remember(self, prefix: Prefix) -> None:
+    def remember(self, prefix: CachedPrefix) -> None:
         """Have this prompt in the cache, as if it had just been served."""
         tokens = self._whole_blocks(prefix.tokens) if self.spec.prefix_cache else 0
         self.cache.release(self.cache.hold(self.cache.root, prefix, tokens), tokens)
@@ -118,7 +118,7 @@ class Engine:
         elif job.generated < job.output_tokens:
             self.waiting.remove(job)
 
-    def begin(self, most: int = LARGEST) -> Steps:
+    def begin(self, most: int = LARGEST) -> StepRun:
         """Plan the next step, or up to `most` that are alike. The engine must be busy."""
         spec, has_preempted = self.spec, False
         while self.tokens_in_use + self._decodes > self.capacity and len(self.running) > 1:
@@ -140,11 +140,11 @@ class Engine:
             prompts += 1
         if prefill:
             step_ns = self.cost.step_ns(decodes, context, prompts, prefill, attention)
-            self.steps = Steps(1, step_ns, 0.0, decodes, context, prefill)
+            self.steps = StepRun(1, step_ns, 0.0, decodes, context, prefill)
         else:
             decodes, count = self._decodes, 1 if has_preempted else min(most, self._steps_alike())
             step_ns = self.cost.step_ns(decodes, self._context)
-            self.steps = Steps(count, step_ns, self.cost.growth_ns(decodes), decodes, self._context)
+            self.steps = StepRun(count, step_ns, self.cost.growth_ns(decodes), decodes, self._context)
         return self.steps
 
     def finish(self) -> tuple[list[Job], list[Job]]:

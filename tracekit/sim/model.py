@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tracekit.common.jsonio import dumps
 from tracekit.content.filler import seeded_words
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.engine import Job
 from tracekit.sim.spec import BLOCK_TOKENS
 from tracekit.wire.apis.base import Api, text_of
@@ -74,7 +74,7 @@ def generate(prompt: bytes, *, limit: int | None, ignore_eos: bool, salt: str, c
     edges = np.concatenate([starts, _token_starts(reply, context_tokens) + len(prompt), [len(sequence)]])
     key = hash(salt)
     blocks = [key := hash((key, sequence[start:end])) for start, end in pairwise(edges[::BLOCK_TOKENS].tolist())]
-    prefix = Prefix(blocks, range(BLOCK_TOKENS, BLOCK_TOKENS * len(blocks) + 1, BLOCK_TOKENS))
+    prefix = CachedPrefix(blocks, range(BLOCK_TOKENS, BLOCK_TOKENS * len(blocks) + 1, BLOCK_TOKENS))
     return Generation(Job(len(starts), length, prefix), words, at_limit=length == limit)
 
 

@@ -12,7 +12,7 @@ import tracekit
 from tracekit.analysis.inspect.view import tree_text, workload_view
 from tracekit.analysis.render.view import to_text
 from tracekit.common.errors import InputError
-from tracekit.content.figures import TraceFigures
+from tracekit.content.describe.figures import TraceFigures
 from tracekit.trace.write import write_trace
 from tracekit.workloads import generate
 

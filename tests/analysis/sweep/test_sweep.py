@@ -216,7 +216,7 @@ def test_a_ctrl_c_while_a_step_is_judged_keeps_that_step(trace, tmp_path, sim_ur
         signal.raise_signal(signal.SIGINT)
         return judge_step(*arguments)
 
-    monkeypatch.setattr("tracekit.jobs.sweep_steps.judge_step", interrupted)
+    monkeypatch.setattr("tracekit.jobs.sweeping.steps.judge_step", interrupted)
     result = tracekit.sweep(trace, by="concurrency", levels=[1, 2], url=sim_url, output=tmp_path / "s")
     assert (result.best, result.exit_status) == (1, 130)
 

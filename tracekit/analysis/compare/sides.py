@@ -11,7 +11,7 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.explain.causes import why_slow
 from tracekit.analysis.explain.figures import WhySlow
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.runs import read_run
 from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
@@ -51,7 +51,7 @@ class Side:
     path: str
     runs: list[Observed]
     left_out: list[str] = field(default_factory=list)  # repeats that were stopped midway
-    hardware: Hardware = field(default_factory=Hardware)
+    hardware: Gpus = field(default_factory=Gpus)
 
     @cached_property
     def why_slow(self) -> list[WhySlow] | None:
@@ -68,7 +68,7 @@ class Side:
         return any(run.source and run.source.info.prediction for run in self.runs)
 
 
-def open_side(source: StrPath, hardware: Hardware) -> Side:
+def open_side(source: StrPath, hardware: Gpus) -> Side:
     path = Path(source)
     if path.is_file():
         return Side(str(path), [_recorded(path)], hardware=hardware)

@@ -10,7 +10,7 @@ import polars as pl
 from tracekit.analysis.history.figures import HistoryFigures, RunRow, UnreadRun
 from tracekit.analysis.history.row import run_row
 from tracekit.analysis.history.view import notes_on_history
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.report.figures import TimeSlice
 from tracekit.analysis.runs import read_run
 from tracekit.analysis.slo import Slo
@@ -25,7 +25,7 @@ def read_history(
     folders: Sequence[Path],
     requests_of: Callable[[Run], pl.DataFrame],
     slos: list[Slo],
-    hardware: Hardware,
+    hardware: Gpus,
     time_slice: TimeSlice | None,
     by: str | None,
 ) -> HistoryFigures:

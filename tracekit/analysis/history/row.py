@@ -5,7 +5,7 @@ import polars as pl
 from tracekit.analysis import metrics
 from tracekit.analysis.history.figures import RowVerdicts, RunRow, Statistics
 from tracekit.analysis.intervals import chunk_sample_of
-from tracekit.analysis.metric_table import JUDGED, Hardware, statistic_of
+from tracekit.analysis.metric_table import JUDGED, Gpus, statistic_of
 from tracekit.analysis.report import totals
 from tracekit.analysis.report.figures import TimeSlice
 from tracekit.analysis.report.view import load_options
@@ -20,7 +20,7 @@ ROW_LATENCIES = [latency for latency in JUDGED.values() if latency.per == "reque
 
 
 def run_row(
-    run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Hardware, time_slice: TimeSlice | None, *, judged: bool
+    run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Gpus, time_slice: TimeSlice | None, *, judged: bool
 ) -> RunRow:
     """Only a run that is `judged` gets the load and workload verdicts, which take longer than all the rest."""
     info = run.info

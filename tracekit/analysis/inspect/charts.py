@@ -9,7 +9,7 @@ from tracekit.analysis.inspect.view import short_count, size_in_bytes
 from tracekit.analysis.render.page import COLORS, Chart, figure, series
 from tracekit.analysis.render.view import number
 from tracekit.common.units import MS, NS_PER_UNIT, SECOND, format_time
-from tracekit.content.figures import TraceFigures
+from tracekit.content.describe.figures import TraceFigures
 from tracekit.content.hits import IS_BATCH
 
 _MOST_TICKS = 5  # that fit on a phone

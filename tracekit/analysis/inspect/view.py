@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.analysis.render.view import Cell, Line, Table, View, counted, number, percent
 from tracekit.common.terminal import printable
 from tracekit.common.units import MS, NS_PER_UNIT, SECOND, format_time
-from tracekit.content.figures import CacheNeeds, TraceFigures, TreeRow
+from tracekit.content.describe.figures import CacheNeeds, TraceFigures, TreeRow
 
 _BARS = "·▁▂▃▄▅▆▇█"
 _SPREAD = ("mean", "min", "p50", "p90", "p99", "max")

@@ -11,7 +11,7 @@ from tracekit.analysis import metrics, pace
 from tracekit.analysis.explain.causes import why_slow
 from tracekit.analysis.groups import split
 from tracekit.analysis.intervals import Distribution, Sample, block, chunk_sample_of, intervals_hold, sample_of
-from tracekit.analysis.metric_table import JUDGED, LATENCIES, Hardware, Latency
+from tracekit.analysis.metric_table import JUDGED, LATENCIES, Gpus, Latency
 from tracekit.analysis.phases import Span, spans
 from tracekit.analysis.replies import reply_figures
 from tracekit.analysis.report import totals
@@ -88,7 +88,7 @@ def summarize(
         **totals.shares(measured),
         "intervals_hold": intervals_hold(ok),
         "throughput": throughput,
-        "cost": totals.costs(throughput, Hardware(gpus, gpu_cost), info),
+        "cost": totals.costs(throughput, Gpus(gpus, gpu_cost), info),
         "concurrency": _in_flight(requests, seconds, time_slice),
         "prefill_slots": _prefill_slots(measured, info, seconds),
         "speedup": pace.speedup(requests if time_slice else measured, info),

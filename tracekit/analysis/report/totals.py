@@ -6,7 +6,7 @@ from typing import Any, cast
 import polars as pl
 
 from tracekit.analysis import metrics, pace
-from tracekit.analysis.metric_table import COSTS, SHARES, Hardware
+from tracekit.analysis.metric_table import COSTS, SHARES, Gpus
 from tracekit.analysis.render.view import clock_time
 from tracekit.analysis.report.figures import Costs, RequestCounts, Shares, Throughput, TimeSlice
 from tracekit.run.schema import RunInfo
@@ -57,7 +57,7 @@ def throughput(requests: pl.DataFrame, seconds: float | None, gpus: int | None) 
     return cast(Throughput, rates)
 
 
-def costs(rates: Mapping[str, Any], hardware: Hardware, info: RunInfo) -> Costs | None:
+def costs(rates: Mapping[str, Any], hardware: Gpus, info: RunInfo) -> Costs | None:
     servers = len(info.target.urls)
     if (per_hour := hardware.cost_per_hour(servers)) is None:
         return None

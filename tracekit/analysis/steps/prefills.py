@@ -31,7 +31,7 @@ _LEAST_SPANS = 5
 
 
 @dataclass(frozen=True)
-class Pieces:
+class PrefillChunks:
     """The part of one prefill that one step computed. Sorted by step, and by stay."""
 
     step: Ints
@@ -42,7 +42,7 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Prefills:
-    pieces: Pieces
+    pieces: PrefillChunks
     tokens: Ints  # by stay
     price_ns: float  # of one unit of `work`
     step_ns: Floats  # by step: the time that it spent on prefills
@@ -151,10 +151,12 @@ def _tokens_done(train_of_span: Ints, span: Ints, weights: Floats, finished: Int
     return np.maximum.accumulate(np.clip(done, bounds[span + ends_span], bounds[span + ends_span + 1] - 1))
 
 
-def _pieces(step: Ints, done: Ints, tokens: Ints, prompt: Ints) -> Pieces:
+def _pieces(step: Ints, done: Ints, tokens: Ints, prompt: Ints) -> PrefillChunks:
     """Cut the line of all prefill tokens wherever a step or a prefill ends."""
     stay_ends = np.cumsum(tokens)
     ends = distinct(done[done > 0], stay_ends)
     sizes = np.diff(ends, prepend=0)
     stay = np.searchsorted(stay_ends, ends)
-    return Pieces(step[np.searchsorted(done, ends)], stay, prompt[stay] - (stay_ends[stay] - ends) - sizes, sizes)
+    return PrefillChunks(
+        step[np.searchsorted(done, ends)], stay, prompt[stay] - (stay_ends[stay] - ends) - sizes, sizes
+    )

@@ -1,1 +1,1 @@
-"""What the formats share: reading files and tables, and making a trace's rows of them."""
+"""What the formats share: reading files, and making a trace's rows of them."""

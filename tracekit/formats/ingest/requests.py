@@ -8,12 +8,12 @@ import polars as pl
 
 from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.formats.ingest.calls import NOT_LLM_CALLS, api_of_body, api_of_url, holds_the_prompt, linked, parsed
-from tracekit.formats.ingest.cells import translated
-from tracekit.formats.ingest.checks import kept
 from tracekit.formats.ingest.hash_ids import with_blocks
 from tracekit.formats.ingest.sessions import with_parents
 from tracekit.formats.ingest.source import Source
-from tracekit.formats.ingest.table import cell_text
+from tracekit.formats.tables.cells import translated
+from tracekit.formats.tables.checks import kept
+from tracekit.formats.tables.table import cell_text
 from tracekit.link.capture import Capture, to_call
 from tracekit.link.linker import Call
 from tracekit.trace.history import Row

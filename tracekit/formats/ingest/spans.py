@@ -5,9 +5,9 @@ from typing import Any
 from tracekit.common.jsonio import Json
 from tracekit.common.units import SECOND
 from tracekit.formats.ingest.calls import holds_the_prompt
-from tracekit.formats.ingest.cells import status_of
 from tracekit.formats.ingest.source import Seconds, Source, Tokens
 from tracekit.formats.ingest.span_messages import body_of, reply_of
+from tracekit.formats.tables.cells import status_of
 from tracekit.link.linker import Call
 from tracekit.wire.apis import DEFAULT_API
 from tracekit.wire.apis.batches import Embeddings, Rerank

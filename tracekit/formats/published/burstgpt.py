@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tracekit.formats.ingest.log import Layout, has_numeric_times
+from tracekit.formats.tables.log import Layout, has_numeric_times
 
 
 def _with_status(rows: pl.DataFrame) -> pl.DataFrame:

@@ -8,8 +8,8 @@ import polars as pl
 
 from tracekit.common.units import MS
 from tracekit.content.blocks import BlockEncoder
-from tracekit.formats.ingest.log import Layout, has_numeric_times
 from tracekit.formats.ingest.whole_prompts import whole_prompts
+from tracekit.formats.tables.log import Layout, has_numeric_times
 from tracekit.trace.history import Row
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED

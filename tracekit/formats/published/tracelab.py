@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from tracekit.formats.ingest.log import Layout, has_numeric_times
 from tracekit.formats.ingest.timing import nominal_reply_ns
+from tracekit.formats.tables.log import Layout, has_numeric_times
 
 
 def _in_rounds(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """The request traces of the Vidur simulator."""
 
-from tracekit.formats.ingest.log import Layout, has_numeric_times
+from tracekit.formats.tables.log import Layout, has_numeric_times
 
 LAYOUT = Layout(
     {"arrival": "arrived_at", "input_tokens": "num_prefill_tokens", "output_tokens": "num_decode_tokens"},

@@ -18,7 +18,7 @@ _HALF, _MASK = 1 << 31, (1 << 32) - 1
 BYTES_PER_PIECE = 150  # what Python needs to hold one piece of data and its time, beside the data
 
 
-class Listener(Protocol):
+class Receiver(Protocol):
     """Takes what a connection carried. A side is 0 for the one whose packet was seen first, and 1 for the other."""
 
     def data(self, side: int, payload: bytes, at_ns: int) -> None: ...
@@ -71,7 +71,7 @@ class Stream:
 class TcpConnection:
     __slots__ = ("listener", "seen_ns", "streams", "waiting_since_ns")
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Receiver) -> None:
         self.listener = listener
         self.streams = (Stream(0), Stream(1))
         self.seen_ns = 0

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from itertools import accumulate
 from zlib import crc32
 
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.content.render import TraceMessage
 from tracekit.replayer.worker.schedule import Task
 
@@ -12,7 +12,7 @@ from tracekit.replayer.worker.schedule import Task
 _PIECE_CHARS, _CHARS_PER_TOKEN = 1024, 4
 
 
-def prefix_of(task: Task, warm: Container[int]) -> Prefix:
+def prefix_of(task: Task, warm: Container[int]) -> CachedPrefix:
     """It is kept on the task, so that each turn adds only its own messages.
 
     Each lap of --loop has a salt of its own, and so other keys, but for the `warm` blocks from before the trace.
@@ -35,7 +35,7 @@ def prefix_of(task: Task, warm: Container[int]) -> Prefix:
         for message in step.row.added:
             _append(keys, ends, message, step.row.lap, warm)
             message_ends.append(len(keys))
-        step.prefix, step.message_ends, base = Prefix(keys, ends), message_ends, step
+        step.prefix, step.message_ends, base = CachedPrefix(keys, ends), message_ends, step
     assert task.prefix
     return task.prefix
 

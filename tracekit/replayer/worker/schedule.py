@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 
 from tracekit.common.units import SECOND
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.content.render import Link, LiveReply
 from tracekit.replayer.plan import Load, Row
 from tracekit.trace.schema import NOT_REPLAYED
@@ -47,7 +47,7 @@ class Task:
         self.holds_slot = False
         self.server: int | None = None  # once it is sent
         # What later turns build on.
-        self.prefix: Prefix | None = None
+        self.prefix: CachedPrefix | None = None
         self.message_ends: list[int] = []  # in blocks of `prefix`
         self.rendered = False
         self.link: Link | None = None

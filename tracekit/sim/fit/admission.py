@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from tracekit.analysis.steps.arrays import Floats, running_total
 from tracekit.common.units import MS
-from tracekit.sim.fit.observed import Observed
+from tracekit.sim.fit.observed import ObservedEngine
 from tracekit.sim.fit.placing import Placed
 
 _LAGS = (0, 1, 2)
@@ -35,7 +35,7 @@ class Admission:
     is_seen: bool = False
 
 
-def learn_admission(runs: Sequence[Observed], placings: Sequence[Placed], step_tokens: int) -> Admission:
+def learn_admission(runs: Sequence[ObservedEngine], placings: Sequence[Placed], step_tokens: int) -> Admission:
     parts = [_waits_ms(observed, placed, step_tokens) for observed, placed in zip(runs, placings, strict=True)]
     waits_ms, tokens = map(np.concatenate, zip(*parts, strict=True))
     if len(tokens) < _LEAST_REQUESTS:
@@ -56,7 +56,7 @@ def learn_admission(runs: Sequence[Observed], placings: Sequence[Placed], step_t
     return Admission(lag, delay_ms, per_1k, max(doubt_ms, 0.5), is_seen=True)
 
 
-def _waits_ms(observed: Observed, placed: Placed, step_tokens: int) -> tuple[Floats, Floats]:
+def _waits_ms(observed: ObservedEngine, placed: Placed, step_tokens: int) -> tuple[Floats, Floats]:
     """From each request's sending to the start of its first step, of the step before, and so on; and its tokens."""
     batches, first, back = observed.batches, placed.first_interval, len(_LAGS) + 1
     visible = slice(len(batches.end_ns))

@@ -9,7 +9,7 @@ from tracekit.analysis import metrics
 from tracekit.content.render import Block, TraceMessage
 from tracekit.replayer.plan import Load, Row
 from tracekit.sim.fit.limits import shared_tokens
-from tracekit.sim.fit.observed import Observed
+from tracekit.sim.fit.observed import ObservedEngine
 from tracekit.sim.fit.placing import Policy, cached_tokens
 from tracekit.sim.fit.step_cost import Intervals, fit_cost, fold_ns
 from tracekit.sim.spec import EngineSpec, StepCost
@@ -20,7 +20,7 @@ from tracekit.sim.virtual.simulate import simulate
 
 
 def backtest(
-    runs: Sequence[Observed], spec: EngineSpec, intervals: Intervals, policy: Policy, delay_doubt_ms: float
+    runs: Sequence[ObservedEngine], spec: EngineSpec, intervals: Intervals, policy: Policy, delay_doubt_ms: float
 ) -> Backtest:
     without = [fit_cost(intervals, policy, delay_doubt_ms, intervals.fold != fold) for fold in (False, True)]
     step_errors = np.where(intervals.fold, without[True].errors, without[False].errors)
@@ -44,14 +44,16 @@ def _error(predicted: float, measured: float) -> float:
     return round(max(predicted / measured, 1e-4) - 1, 4)  # never rounded to -1, which no ratio is
 
 
-def _requests(observed: Observed, policy: Policy) -> pl.DataFrame:
+def _requests(observed: ObservedEngine, policy: Policy) -> pl.DataFrame:
     requests = observed.requests.with_columns(
         cached=cached_tokens(observed, policy), shared=shared_tokens(observed, policy)
     )
     return requests.filter(~observed.is_return).sort("sent_ns")
 
 
-def _simulate(observed: Observed, requests: pl.DataFrame, spec: EngineSpec, costs: list[StepCost]) -> pl.DataFrame:
+def _simulate(
+    observed: ObservedEngine, requests: pl.DataFrame, spec: EngineSpec, costs: list[StepCost]
+) -> pl.DataFrame:
     stretch_ns = fold_ns(observed)
     scenario = Scenario(
         spec=spec,

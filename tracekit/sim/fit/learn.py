@@ -13,7 +13,7 @@ from tracekit.run.schema import EngineInfo
 from tracekit.sim.fit.admission import Admission, learn_admission
 from tracekit.sim.fit.backtest import backtest
 from tracekit.sim.fit.limits import learn_limits
-from tracekit.sim.fit.observed import Observed, observe
+from tracekit.sim.fit.observed import ObservedEngine, observe
 from tracekit.sim.fit.placing import Placed, Policy, place
 from tracekit.sim.fit.step_cost import CostFit, Intervals, fit_cost, gather
 from tracekit.sim.spec import BLOCK_TOKENS, EngineSpec
@@ -102,7 +102,7 @@ def learn(runs: Sequence[Run]) -> Twin:
     )
 
 
-def _require_enough(runs: Sequence[Run], engines: Sequence[Observed]) -> None:
+def _require_enough(runs: Sequence[Run], engines: Sequence[ObservedEngine]) -> None:
     decode_steps = sum(np.count_nonzero(engine.batches.decodes[engine.is_whole]) for engine in engines)
     replies = sum(np.count_nonzero(engine.is_whole[engine.batches.stays.first_step]) for engine in engines)
     if replies < _LEAST_REQUESTS or decode_steps < _LEAST_DECODE_STEPS:
@@ -115,7 +115,7 @@ def _require_enough(runs: Sequence[Run], engines: Sequence[Observed]) -> None:
         raise InputError("These runs are of different servers, or of different KV sizes. Fit each on its own.")
 
 
-def _prefills_first(engines: Sequence[Observed]) -> bool | None:
+def _prefills_first(engines: Sequence[ObservedEngine]) -> bool | None:
     """Whether running streams got no token in the steps that ended prefills. None if that never came up."""
     overlaps = waits = 0
     for engine in engines:
@@ -132,7 +132,9 @@ def _block_tokens(requests: pl.DataFrame) -> int:
     return math.gcd(*hits) if len(hits) > _LEAST_REQUESTS else BLOCK_TOKENS
 
 
-def _with_prefix_cache(engines: Sequence[Observed], requests: pl.DataFrame, policy: Policy) -> tuple[Policy, Source]:
+def _with_prefix_cache(
+    engines: Sequence[ObservedEngine], requests: pl.DataFrame, policy: Policy
+) -> tuple[Policy, Source]:
     prompt, ideal, cached = requests.select(pl.col("input_tokens", "ideal", "cached").sum()).row(0)
     if cached > _LEAST_SHARING * max(ideal, 1):
         return policy, "behaviour"
@@ -154,7 +156,7 @@ def _with_admission(policy: Policy, admission: Admission) -> Policy:
     )
 
 
-def _try(engines: Sequence[Observed], policy: Policy, admission: Admission) -> _Trial:
+def _try(engines: Sequence[ObservedEngine], policy: Policy, admission: Admission) -> _Trial:
     placings = [place(engine, policy) for engine in engines]
     intervals = gather(engines, placings, policy)
     fit = fit_cost(intervals, policy, admission.doubt_ms)
@@ -163,7 +165,7 @@ def _try(engines: Sequence[Observed], policy: Policy, admission: Admission) -> _
 
 
 def _best_budget(
-    engines: Sequence[Observed], policy: Policy, admission: Admission, said: EngineInfo
+    engines: Sequence[ObservedEngine], policy: Policy, admission: Admission, said: EngineInfo
 ) -> tuple[_Trial, Source]:
     def try_budget(step_tokens: int) -> _Trial:
         return _try(engines, replace(policy, step_tokens=step_tokens), admission)

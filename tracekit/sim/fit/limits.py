@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from tracekit.analysis.steps.arrays import Flags, Ints, covering, running_total
-from tracekit.sim.fit.observed import Observed
+from tracekit.sim.fit.observed import ObservedEngine
 from tracekit.sim.fit.placing import Placed, Policy, cached_tokens
 
 _GRACE_STEPS = 3  # a request that waits no longer than this may only have been slow to arrive
@@ -26,7 +26,7 @@ class Limits:
 
 
 def learn_limits(
-    runs: Sequence[Observed], placings: Sequence[Placed], policy: Policy, said_cache_tokens: int | None
+    runs: Sequence[ObservedEngine], placings: Sequence[Placed], policy: Policy, said_cache_tokens: int | None
 ) -> Limits:
     """Null for a limit that the runs did not reach."""
     is_blocked = np.concatenate([_blocked_steps(*pair) for pair in zip(runs, placings, strict=True)])
@@ -49,7 +49,7 @@ def learn_limits(
     return Limits(batch_size, cache_tokens, held)
 
 
-def _blocked_steps(observed: Observed, placed: Placed) -> Flags:
+def _blocked_steps(observed: ObservedEngine, placed: Placed) -> Flags:
     """The steps that only decoded, though a request had long been waiting."""
     steps = len(observed.batches.end_ns)
     since, until = placed.earliest_interval + _GRACE_STEPS, placed.first_interval
@@ -58,7 +58,7 @@ def _blocked_steps(observed: Observed, placed: Placed) -> Flags:
     return np.asarray(is_waited_in & (placed.prefill[:steps] == 0) & placed.is_known)
 
 
-def _tokens_in_use(observed: Observed, policy: Policy) -> Ints:
+def _tokens_in_use(observed: ObservedEngine, policy: Policy) -> Ints:
     """At each step. What conversations found cached at their first turn is taken to be one prefix, stored once."""
     batches, stays = observed.batches, observed.batches.stays
     shared = shared_tokens(observed, policy)
@@ -68,14 +68,14 @@ def _tokens_in_use(observed: Observed, policy: Policy) -> Ints:
     return np.asarray(in_use * (batches.decodes > 0), np.int64)
 
 
-def shared_tokens(observed: Observed, policy: Policy) -> Ints:
+def shared_tokens(observed: ObservedEngine, policy: Policy) -> Ints:
     """For each stay: the start of its prompt that it has in common with other conversations."""
     requests = observed.requests.select("session", "sent_ns", cached=cached_tokens(observed, policy))
     at_first_turn = pl.col("cached").sort_by("sent_ns").first().over("session")
     return requests.select(pl.min_horizontal("cached", at_first_turn)).to_series().to_numpy()
 
 
-def _reuses(observed: Observed, policy: Policy) -> tuple[Ints, Flags]:
+def _reuses(observed: ObservedEngine, policy: Policy) -> tuple[Ints, Flags]:
     """For each later turn: the tokens that the cache had to hold to keep its history, and whether it did."""
     batches = observed.batches
     if not observed.requests["cached"].count():

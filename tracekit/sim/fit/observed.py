@@ -15,7 +15,7 @@ _MOST_REQUESTS = 20_000  # of a run; more would add time and nothing else
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedEngine:
     """One engine in one run."""
 
     run: Run
@@ -35,7 +35,7 @@ class Observed:
         return self.requests[name].to_numpy()
 
 
-def observe(run: Run) -> list[Observed]:
+def observe(run: Run) -> list[ObservedEngine]:
     recording, requests = run.info.recording, sent_requests(run)
     if recording and recording.sample < 1:
         raise InputError(
@@ -53,7 +53,7 @@ def observe(run: Run) -> list[Observed]:
         from_ns, to_ns = max(from_ns, recording.whole_from_ns), min(to_ns, recording.whole_to_ns or to_ns)
     options = run.info.options
     return [
-        Observed(
+        ObservedEngine(
             run=run,
             batches=replica.batches,
             requests=requests[replica.batches.stays.request],

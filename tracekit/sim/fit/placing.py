@@ -12,7 +12,7 @@ import numpy as np
 
 from tracekit.analysis.steps.arrays import Flags, Floats, Ints
 from tracekit.common.units import MS
-from tracekit.sim.fit.observed import Observed
+from tracekit.sim.fit.observed import ObservedEngine
 from tracekit.sim.spec import attention_pairs
 
 
@@ -46,14 +46,14 @@ class Placed:
     overfull: int  # prompts that ended sooner than the budget allows
 
 
-def cached_tokens(observed: Observed, policy: Policy) -> Ints:
+def cached_tokens(observed: ObservedEngine, policy: Policy) -> Ints:
     """For each stay: the server's count, or else what the trace allows."""
     if observed.requests["cached"].count():
         return observed.column("cached")
     return observed.column("ideal") // policy.block_tokens * policy.block_tokens * policy.prefix_cache
 
 
-def place(observed: Observed, policy: Policy) -> Placed:
+def place(observed: ObservedEngine, policy: Policy) -> Placed:
     batches, stays = observed.batches, observed.batches.stays
     prompt_tokens = observed.column("input_tokens")
     delay_ns = (policy.delay_ms + policy.delay_ms_per_1k_tokens * prompt_tokens / 1e3) * MS

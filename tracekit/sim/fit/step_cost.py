@@ -12,7 +12,7 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import lsq_linear
 
 from tracekit.analysis.steps.arrays import Flags, Floats, Ints
-from tracekit.sim.fit.observed import Observed
+from tracekit.sim.fit.observed import ObservedEngine
 from tracekit.sim.fit.placing import Placed, Policy
 from tracekit.sim.spec import LONG_PREFILL_TOKENS, StepCost
 
@@ -56,12 +56,12 @@ class CostFit:
         return float(np.sum(intervals.weight * np.log1p((self.errors / _STEP_NOISE) ** 2)))
 
 
-def fold_ns(observed: Observed) -> int:
+def fold_ns(observed: ObservedEngine) -> int:
     """A run is cut into ten stretches, which belong to the backtest's two folds in turn."""
     return max(int(observed.batches.end_ns[-1] - observed.batches.end_ns[0]) // 10, 1)
 
 
-def gather(runs: Sequence[Observed], placings: Sequence[Placed], policy: Policy) -> Intervals:
+def gather(runs: Sequence[ObservedEngine], placings: Sequence[Placed], policy: Policy) -> Intervals:
     largest = max(policy.step_tokens, *(int((placed.decodes + placed.prefill).max()) for placed in placings))
     knots = _KNOTS[: np.searchsorted(_KNOTS, largest) + 1]
     parts = []
@@ -80,7 +80,7 @@ def gather(runs: Sequence[Observed], placings: Sequence[Placed], policy: Policy)
     return Intervals(features, duration_ms, weight, fold, has_prefill, knots)
 
 
-def _weights(observed: Observed) -> Floats:
+def _weights(observed: ObservedEngine) -> Floats:
     """Plain decode steps are sampled. The choice does not depend on the policy, so that policies can be compared."""
     batches = observed.batches
     gaps = np.diff(batches.end_ns, prepend=batches.end_ns[0])

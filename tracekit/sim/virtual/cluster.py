@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any, cast
 
-from tracekit.content.prefix import Prefix
+from tracekit.content.prefix import CachedPrefix
 from tracekit.replayer.plan import Deadlines, Lap, Load, Row
 from tracekit.replayer.worker.loop import News
 from tracekit.replayer.worker.prefixes import prefix_of, reply_key
@@ -159,10 +159,10 @@ class Cluster:
     def _at(self, time_ns: int, happen: Callable[[Any], None], subject: object) -> None:
         heappush(self._events, (time_ns, next(self._order), happen, subject))
 
-    def _with_reply(self, row: Row, prompt: Prefix, output_tokens: int) -> Prefix:
+    def _with_reply(self, row: Row, prompt: CachedPrefix, output_tokens: int) -> CachedPrefix:
         """With recorded history no later turn has this reply, which then only takes up room in the cache."""
         key = reply_key(prompt.keys, row.id, row.lap) + (not self._scenario.live_history)
-        return Prefix([*prompt.keys, key], [*prompt.ends, prompt.tokens + max(output_tokens, 1)])
+        return CachedPrefix([*prompt.keys, key], [*prompt.ends, prompt.tokens + max(output_tokens, 1)])
 
     def _prime(self, row: Row) -> None:
         engine = self.replicas[row.family % len(self.replicas)].engine
@@ -253,7 +253,7 @@ class Cluster:
 
     def _end(self, request: VirtualRequest) -> None:
         del self._in_flight[request]
-        request.end_ns, request.prefix = self._now_ns, Prefix()  # its deadline keeps it alive for minutes
+        request.end_ns, request.prefix = self._now_ns, CachedPrefix()  # its deadline keeps it alive for minutes
         if request.task.server is not None:
             self._router.ended(request.task.server)
         self._ended.append((request.task, request))

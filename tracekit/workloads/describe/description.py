@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TIME_NS
 from tracekit.common.units import MS, SECOND
-from tracekit.content.stats import scan
+from tracekit.content.describe.stats import scan
 from tracekit.trace.read import Trace
 from tracekit.wire.apis import BATCH_APIS
 from tracekit.workloads.describe.calibrate import calibrated

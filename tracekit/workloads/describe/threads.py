@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracekit.content.lru import PromptTree
-from tracekit.content.stats import scan
+from tracekit.content.describe.lru import PromptTree
+from tracekit.content.describe.stats import scan
 from tracekit.trace.graph import positions_of
 from tracekit.trace.history import IS_REPLAYED
 from tracekit.trace.ids import Ints

@@ -12,9 +12,9 @@ from typing import Any
 import polars as pl
 
 from tracekit.common.errors import InputError
-from tracekit.formats.ingest import cells
 from tracekit.formats.ingest.calls import parsed
-from tracekit.formats.ingest.table import Header, cell_text
+from tracekit.formats.tables import cells
+from tracekit.formats.tables.table import Header, cell_text
 
 Step = str | int
 """A key of an object, or a place in a list as Python counts it."""
@@ -26,7 +26,7 @@ _STEP = re.compile(rf"\[(-?\d+)\]|({_NAME})")
 
 
 @dataclass(frozen=True)
-class Place:
+class FieldPath:
     column: str
     steps: tuple[Step, ...] = ()
 
@@ -40,7 +40,7 @@ class Place:
 @dataclass(frozen=True)
 class Formula:
     text: str
-    places: Mapping[str, Place]  # by the name that each has in the expression
+    places: Mapping[str, FieldPath]  # by the name that each has in the expression
     expression: pl.Expr | None = None  # None where the formula is one place
 
     @property
@@ -83,12 +83,12 @@ def find_formula(header: Header, text: str) -> Formula | None:
     """None if the header lacks a column that it needs."""
     is_arithmetic = text not in header.keys and re.search(" [-+*/] ", text)  # `a - b` is not the column a_b
     if not is_arithmetic and (columns := header.find(text)):
-        return Formula(columns[0].strip(), {"value": Place(columns[0])})
+        return Formula(columns[0].strip(), {"value": FieldPath(columns[0])})
     if re.fullmatch(_PATH, text):
         place = _find_place(header, text)
         return Formula(text, {"value": place}) if place else None
 
-    places: dict[str, Place] = {}
+    places: dict[str, FieldPath] = {}
 
     def named(found: re.Match[str]) -> str:
         place = _find_place(header, found[1]) if found[1] else None
@@ -105,7 +105,7 @@ def find_formula(header: Header, text: str) -> Formula | None:
     return Formula(text, places, expression) if set(expression.meta.root_names()) <= places.keys() else None
 
 
-def _find_place(header: Header, path: str) -> Place | None:
+def _find_place(header: Header, path: str) -> FieldPath | None:
     """The longest opening of the path that is a column, and the steps that are left."""
     steps: list[Step] = []
     for index, name in _STEP.findall(path):
@@ -117,7 +117,7 @@ def _find_place(header: Header, path: str) -> Place | None:
     for size in range(len(steps), 0, -1):
         names = [step for step in steps[:size] if isinstance(step, str)]
         if len(names) == size and (columns := header.find(".".join(names))):
-            return Place(columns[0], tuple(steps[size:]))
+            return FieldPath(columns[0], tuple(steps[size:]))
     return None
 
 

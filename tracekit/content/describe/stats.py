@@ -8,17 +8,17 @@ import polars as pl
 from tracekit.common.units import MS, SECOND
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
-from tracekit.content.figures import (
+from tracekit.content.describe.figures import (
     BatchTotals,
     CacheNeeds,
     NamedTotals,
+    Percentiles,
     RateOverTime,
-    Spread,
     TraceFigures,
     TraceTotals,
 )
+from tracekit.content.describe.lru import LruCurve, PromptTree
 from tracekit.content.hits import IS_BATCH, HitTokens, ideal_hits, ratio, seen_hits
-from tracekit.content.lru import LruCurve, PromptTree
 from tracekit.trace.graph import positions_of
 from tracekit.trace.history import IS_REPLAYED, blocks_of
 from tracekit.trace.read import Trace
@@ -171,7 +171,7 @@ def _counts(values: pl.Series) -> dict[str, int]:
     return dict(values.drop_nulls().value_counts().sort(values.name).iter_rows())
 
 
-def _spread(values: pl.Series) -> Spread | None:
+def _spread(values: pl.Series) -> Percentiles | None:
     if not len(known := values.drop_nulls().to_numpy()):
         return None
     p50, p90, p99 = np.percentile(known, [50, 90, 99]).tolist()

@@ -19,7 +19,7 @@ from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
 from tracekit.content.anonymous import HOLDS
 from tracekit.jobs.interrupts import Interrupts
-from tracekit.jobs.recorded_run import finish_run
+from tracekit.jobs.recording.run import finish_run
 from tracekit.link.journal import Journal, journal_of, start_journal
 from tracekit.link.seal import seal
 from tracekit.recorder.providers import PROVIDERS, Redirection, choose_redirection
@@ -27,7 +27,7 @@ from tracekit.recorder.proxy import Proxy
 from tracekit.recorder.recording import Recording
 from tracekit.recorder.unrecorded import unrecorded_summary
 from tracekit.recorder.watch import watch
-from tracekit.recorder.writer import Settings
+from tracekit.recorder.writer import WriterSettings
 from tracekit.wire.apis import BATCH_APIS
 from tracekit.wire.urls import Url, by_name, parse_url, proxy_for
 
@@ -60,7 +60,7 @@ class RecordingPlan:
         self.command = shlex.split(command) if isinstance(command, str) else command
         self.origin: dict[str, object] = {"command": "record", "text": not no_text, "sample": share}
         self.origin |= {} if no_text else {"began_unix_s": int(time.time())}
-        self.settings = Settings(
+        self.settings = WriterSettings(
             str(self.journal),
             not no_text,
             share,

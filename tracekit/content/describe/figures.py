@@ -27,7 +27,7 @@ class BatchTotals(TypedDict):
     mean_tokens: float | None
 
 
-class Spread(TypedDict):
+class Percentiles(TypedDict):
     mean: float
     min: float
     p50: float
@@ -68,12 +68,12 @@ class TraceFigures(TraceTotals):
     unknown_output_tokens: int
     burstiness: float | None
     rate_over_time: RateOverTime
-    input_length: Spread | None
-    output_length: Spread | None
-    turns: Spread | None
-    session_s: Spread | None
-    think_ms: Spread | None
-    interarrival_ms: Spread | None
+    input_length: Percentiles | None
+    output_length: Percentiles | None
+    turns: Percentiles | None
+    session_s: Percentiles | None
+    think_ms: Percentiles | None
+    interarrival_ms: Percentiles | None
     batch_apis: list[BatchTotals]
     cache: CacheNeeds
     groups: list[NamedTotals]

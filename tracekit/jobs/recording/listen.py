@@ -20,14 +20,14 @@ from tracekit.common.sockets import allow_open_files
 from tracekit.common.terminal import notice
 from tracekit.common.units import SECOND
 from tracekit.jobs.interrupts import Interrupts
-from tracekit.jobs.record_traffic import (
+from tracekit.jobs.recording.run import finish_run
+from tracekit.jobs.recording.traffic import (
     RecordingPlan,
     journal_kept_on_error,
     open_journal,
     say_what_was_written,
     seal_journal,
 )
-from tracekit.jobs.recorded_run import finish_run
 from tracekit.recorder.sniffer.listener import Listener
 from tracekit.recorder.sniffer.sources import PacketPipe, is_capture_file, packets_in
 from tracekit.recorder.sniffer.tcpdump import Tcpdump, dropped_packets

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracekit.analysis.metric_table import Hardware
+from tracekit.analysis.metric_table import Gpus
 from tracekit.analysis.report.figures import ReportFigures
 from tracekit.analysis.runs import read_run
 from tracekit.analysis.slo import Slo
@@ -37,7 +37,7 @@ class Stepper:
     by: str
     slos: Sequence[Slo]
     options: dict[str, Any]
-    hardware: Hardware
+    hardware: Gpus
     shows_progress: bool
     stops_early: bool
     new_folder: NewParent  # until the first step of a new sweep has begun
@@ -64,7 +64,7 @@ class Stepper:
                 self.trace, run, self.new_folder, interrupts, slo=texts, progress=self.shows_progress, **options
             )
             figures, self.new_folder = result.figures, None
-        if figures is None or self.hardware != Hardware():
+        if figures is None or self.hardware != Gpus():
             gpus = self.hardware.gpus
             if gpus and self.by == "replicas":
                 gpus *= int(level)

@@ -8,15 +8,15 @@ import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TOKENS
-from tracekit.formats.ingest import cells
-from tracekit.formats.ingest.checks import checked
-from tracekit.formats.ingest.choose import choose_formulas, missing_column
-from tracekit.formats.ingest.fields import COUNTS, MOMENTS, SPANS, TEXTS, USUAL_NAMES, VERBATIM
-from tracekit.formats.ingest.formulas import Formula, find_formula
 from tracekit.formats.ingest.requests import to_trace
 from tracekit.formats.ingest.source import Source
-from tracekit.formats.ingest.table import Header, batches, headers
-from tracekit.formats.ingest.texts import texts, without_texts
+from tracekit.formats.tables import cells
+from tracekit.formats.tables.checks import checked
+from tracekit.formats.tables.choose import choose_formulas, missing_column
+from tracekit.formats.tables.fields import COUNTS, MOMENTS, SPANS, TEXTS, USUAL_NAMES, VERBATIM
+from tracekit.formats.tables.formulas import Formula, find_formula
+from tracekit.formats.tables.table import Header, batches, headers
+from tracekit.formats.tables.texts import texts, without_texts
 
 _COLUMN_OF = {"id": "request_id", **{field: f"{field}_ns" for field in (*MOMENTS, *SPANS)}}
 _LEAST = [USUAL_NAMES["arrival"], [name for field in ("input_tokens", *TEXTS) for name in USUAL_NAMES[field]]]

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 import polars as pl
 
 from tracekit.common.jsonio import Json, dumps
-from tracekit.formats.ingest.fields import VERBATIM
-from tracekit.formats.ingest.formulas import Formula
 from tracekit.formats.ingest.source import Source
-from tracekit.formats.ingest.table import Header, batches, value_at
+from tracekit.formats.tables.fields import VERBATIM
+from tracekit.formats.tables.formulas import Formula
+from tracekit.formats.tables.table import Header, batches, value_at
 
 _HOLDS_MESSAGES = r'^\s*\[?\s*\{\s*"'
 _JSON_FIELDS = ("body", "messages")

@@ -7,7 +7,7 @@ import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import Json, loads, storable
-from tracekit.content.figures import TreeRow
+from tracekit.content.describe.figures import TreeRow
 from tracekit.trace.read import Trace
 from tracekit.wire.apis.base import text_of
 

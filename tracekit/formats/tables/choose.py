@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tracekit.common.errors import InputError
-from tracekit.formats.ingest.fields import TEXTS
-from tracekit.formats.ingest.formulas import Formula, find_formula
 from tracekit.formats.ingest.source import Source
-from tracekit.formats.ingest.table import Header, headers
+from tracekit.formats.tables.fields import TEXTS
+from tracekit.formats.tables.formulas import Formula, find_formula
+from tracekit.formats.tables.table import Header, headers
 from tracekit.wire.tokens import leaves_out_cache, names_of
 
 Names = Mapping[str, Sequence[str]]

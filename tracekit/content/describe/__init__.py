@@ -1,0 +1,1 @@
+"""A trace in figures, as `inspect` gives them."""

@@ -1,0 +1,1 @@
+"""The parts of `sweep`: its folder, and one step."""
