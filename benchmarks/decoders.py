@@ -13,7 +13,7 @@ from tracekit.wire.apis import APIS
 from tracekit.wire.body import BodyReader
 
 STREAM_CHUNKS, STREAMS, ROUNDS = 512, 20, 5
-HELD = (4, 16, 64)  # a stream's reads are held for up to 300 ms, so this is about its tokens/s over 3
+HELD = (4, 16, 64)  # a stream's reads are held for 400 ms, so this is its tokens/s times 0.4
 
 
 def vllm_chat(tokens):

@@ -1,6 +1,6 @@
 """The highest load that one worker holds, beside that of a loop that only reads, in one run.
 
-python benchmarks/limit.py [--before PYTHON]
+python benchmarks/limit.py [--before PYTHON] [--span LOWEST HIGHEST]
 
 The load is the ladder's. It is held when at most 1% of chunks share a stamp, p99 lateness is under 2 ms and the p99
 error in TTFT is under 0.1 ms. The loop that only reads sends ready-made requests on connections that are already open,
@@ -23,7 +23,8 @@ from rig import errors, poisson, run_measured, show, witness
 OUTPUT_TOKENS = 200
 SECONDS = 6
 OPEN_FOR_S = 2.5  # a reply takes 2.05 s, after which its connection is free again
-LOWEST, HIGHEST, STEPS = 30_000, 300_000, 5  # five halvings of that span, as a ratio, leave 7%
+STEPS = 4  # four halvings of the default span, as a ratio, leave 9%
+TRIES = 2  # or one pause of the machine would send the search the wrong way
 SO_TIMESTAMPNS = 35
 
 
@@ -67,25 +68,31 @@ def replaying(python, rate, folder):
     return found | {"held": is_held and not found["chunks_missing"]}
 
 
-def highest_held(loops):
+def highest_held(loops, lowest, highest):
     """The loops take turns, so that a slow spell of the machine falls on all of them."""
-    spans, tried = dict.fromkeys(loops, (LOWEST, HIGHEST)), []
+    spans, tried = dict.fromkeys(loops, (lowest, highest)), []
     for _ in range(STEPS):
         for name, loop in loops.items():
             held, failed = spans[name]
             rate = int(round((held * failed) ** 0.5, -3))
-            with tempfile.TemporaryDirectory() as scratch:
-                tried.append({"loop": name, "chunks/s": rate, **loop(rate, Path(scratch))})
+            for _ in range(TRIES):
+                with tempfile.TemporaryDirectory() as scratch:
+                    tried.append({"loop": name, "chunks/s": rate, **loop(rate, Path(scratch))})
+                if tried[-1]["held"]:
+                    break
             spans[name] = (rate, failed) if tried[-1]["held"] else (held, rate)
     show(tried)
-    return {name: held if held > LOWEST else None for name, (held, _) in spans.items()}
+    return {name: held if held > lowest else None for name, (held, _) in spans.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--before")
-    before = parser.parse_args().before
+    parser.add_argument("--span", type=int, nargs=2, default=[45_000, 180_000], metavar="CHUNKS_PER_S")
+    given = parser.parse_args()
     loops = {"only reading": only_reading, "tracekit": partial(replaying, sys.executable)}
-    limits = highest_held(loops | ({"before": partial(replaying, before)} if before else {}))
+    if given.before:
+        loops["before"] = partial(replaying, given.before)
+    limits = highest_held(loops, *given.span)
     floor = limits["only reading"]
     show([{"loop": name, "chunks/s": held, "share": held and floor and held / floor} for name, held in limits.items()])

@@ -5,16 +5,16 @@ import struct
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from itertools import pairwise
-from operator import le
 from time import monotonic_ns
 from typing import Protocol
 
 import httptools
+import numpy as np
 
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS, SECOND, US
 from tracekit.replayer.http.exchange import HUNG_UP, Exchange
+from tracekit.replayer.http.held import EVENT_END, HeldReads, by_read
 from tracekit.replayer.http.poller import READ, WRITE, Lane, Poller
 from tracekit.replayer.http.response import ResponseParser
 from tracekit.replayer.http.transport import Transport, fault_of
@@ -25,15 +25,9 @@ from tracekit.wire.body import BodyReader
 from tracekit.wire.reply import Reply
 from tracekit.wire.sse import EventTooLargeError
 
-Read = tuple[bytes, int, int, int]
-"""A read's bytes, the kernel's stamp, when it was read, and how long before the stamp its first bytes may have come.
-
-It is a plain tuple, since one is made for every chunk.
-"""
-
-_EVENT_END = b"}\n\n\r\n"  # of a JSON event that ends a chunk of HTTP
+_LAST_EVENT_END = EVENT_END + b"\r\n"  # of a JSON event that ends a chunk of HTTP
 _MAX_HEAD_BYTES = 1 << 20
-_MOST_HELD = 64  # reads of one stream, so that decoding them is a short step
+_MOST_HELD = 100  # reads of one stream, so that decoding them is a short step
 _LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
 _HANDSHAKE_NS = 1500 * US  # a step of a TLS handshake takes this long, so it waits for such a gap between sends
 _HANDSHAKE_PATIENCE_NS = 100 * MS  # and goes ahead if none comes
@@ -41,9 +35,9 @@ _FULL_BYTES = 32 << 10  # so much unread may have closed TCP's window
 _UNATTENDED_NS = 20 * MS  # a window that was closed for longer has slowed the server
 _OLD_STAMP_NS = 250 * US  # an older stamp may come from a wall clock that has stepped back
 _NO_STAMP = NEVER
+_UNREADABLE = (httptools.HttpParserError, httptools.HttpParserUpgrade, EventTooLargeError)
 _TIMESPEC = struct.Struct("qq")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
-_unpack_stamp = _TIMESPEC.unpack
 
 
 class ConnectionOwner(Protocol):
@@ -86,7 +80,7 @@ class Connection:
         self._opened_ns = self._earliest_ns = self._read_ns = self._clock.now()
         self._bytes = 0  # of this reply
         self._has_output = False
-        self._held: list[Read] = []
+        self._held: HeldReads | None = None
         self._may_hold = 0  # more events that can wait to be decoded
 
         self._lane, self._events = poller.urgent, READ | WRITE
@@ -142,28 +136,19 @@ class Connection:
 
     def catch_up(self) -> None:
         """Decode all that has been read."""
-        reads, self._held, self._may_hold = self._held, [], 0
-        if not reads or self.closed:
-            return
-        if self._clock_has_stepped_during(reads):
-            reads = [
-                (data, _NO_STAMP, read_ns, max(blind_ns, read_ns - at_ns)) for data, at_ns, read_ns, blind_ns in reads
-            ]
-        last_data, _, last_read_ns, _ = reads[-1]
-        try:
-            if self.exchange:
-                self._take(self.exchange, reads)
-            elif self.response.is_whole or not self.replies:
-                self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
-            else:  # the reply's last event has been seen, and these are the bytes that close it
-                self.response.parse(tuple(data for data, *_ in reads))
-                if self.response.is_whole:
-                    self._owner.freed(self)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._salvage(last_read_ns)
-            self.abort(("bad_http", f"{error}: {last_data[:80]!r}"))
-        except EventTooLargeError as error:
+        held, self._held, self._may_hold = self._held, None, 0
+        if held and self.exchange:
+            try:
+                self._take_held(self.exchange, held)
+            except _UNREADABLE as error:
+                self._give_up(error, bytes(held.data[-80:]))
+
+    def _give_up(self, error: Exception, data: bytes) -> None:
+        if isinstance(error, EventTooLargeError):
             self.abort(("too_large", str(error)))
+        else:
+            self._salvage(self._read_ns)
+            self.abort(("bad_http", f"{error}: {data[:80]!r}"))
 
     def _watch(self, lane: Lane, events: int) -> None:
         if lane is not self._lane:
@@ -220,43 +205,62 @@ class Connection:
         self._segments += (size - 1) // self._segment_bytes + 1
 
         # A stamp is of no use if the wall clock has stepped since it may have been made.
-        if ancillary and self._lane.quiet_ns > self._clock.stepped_ns:
-            seconds, nanoseconds = _unpack_stamp(ancillary[0][2])
-            at_ns = seconds * SECOND + nanoseconds - self._clock.wall_zero_ns
-        else:
-            at_ns = _NO_STAMP
-            if data and self.exchange and not ancillary:
-                self._owner.kernel_stamps = False
-
-        if data:
-            is_one_event = data.find(b"\n\n") == len(data) - 4
-            events = 1 if is_one_event else data.count(b"\n\n")
-            blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns, size, events)
-            self._read_ns = read_ns
+        stamp = ancillary[0][2] if ancillary and self._lane.quiet_ns > self._clock.stepped_ns else None
+        events = data.count(EVENT_END)
+        if stamp and events <= self._may_hold and data[-5:] == _LAST_EVENT_END:
+            held = self._held or self._begin_holding(read_ns)
+            if events > 1:
+                held.crowded[len(held.reads_ns)] = events, self._blind_ns(self._time_of(stamp), read_ns, size, events)
+            held.data += data
+            held.stamps += stamp
+            held.reads_ns.append(read_ns)
             self._may_hold -= events
-            # Events in mid-stream have their times already, and cost less decoded together when reading allows.
-            if self._may_hold >= 0 and data[-5:] == _EVENT_END:
-                if not self._held:
-                    self._owner.holding.append((read_ns, self))
-                self._held.append((data, at_ns, read_ns, blind_ns))
-            else:
-                self.catch_up()  # on their own, so that they still take the quick way
-                self._held.append((data, at_ns, read_ns, blind_ns))
-                self.catch_up()
+            self._read_ns = read_ns
+        elif data:
+            if self.exchange and not ancillary:
+                self._owner.kernel_stamps = False
+            self._take_now(data, stamp, read_ns, size)
         if is_over:
             self._lost(ConnectionError("the server closed the connection"), "closed")
+
+    def _begin_holding(self, read_ns: int) -> HeldReads:
+        self._held = HeldReads(self._clock.wall_zero_ns)
+        self._owner.holding.append((read_ns, self))
+        return self._held
+
+    def _time_of(self, stamp: bytes) -> int:
+        seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+        return int(seconds * SECOND + nanoseconds - self._clock.wall_zero_ns)
+
+    def _take_now(self, data: bytes, stamp: bytes | None, read_ns: int, size: int) -> None:
+        at_ns, events = self._time_of(stamp) if stamp else _NO_STAMP, data.count(b"\n\n")
+        is_one_event = events == 1 and data.endswith(b"\n\n\r\n")
+        blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns, size, events)
+        if self._is_stamp_from_before_a_step(at_ns, read_ns):
+            at_ns, blind_ns = _NO_STAMP, max(blind_ns, read_ns - at_ns)
+        self.catch_up()
+        self._read_ns = read_ns
+        if self.closed:
+            return
+        try:
+            if self.exchange:
+                self._take(self.exchange, data, at_ns, blind_ns)
+            elif self.response.is_whole or not self.replies:
+                self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
+            else:  # the reply's last event has been seen, and these are the bytes that close it
+                self.response.parse(data)
+                if self.response.is_whole:
+                    self._owner.freed(self)
+        except _UNREADABLE as error:
+            self._give_up(error, data)
 
     def _lost(self, error: OSError, kind: str) -> None:
         stale = self.replies and not self._bytes
         self.abort(fault_of(error, "stale_connection" if stale else kind), by_client=False)
 
-    def _clock_has_stepped_during(self, reads: list[Read]) -> bool:
-        _, _, first_read_ns, _ = reads[0]
-        _, last_at_ns, last_read_ns, _ = reads[-1]
-        if first_read_ns < self._clock.stepped_ns:
-            return True
-        # A step back in the midst of a round, before it could be followed, makes a new stamp look old.
-        return last_read_ns - last_at_ns > _OLD_STAMP_NS and self._clock.has_stepped()
+    def _is_stamp_from_before_a_step(self, at_ns: int, read_ns: int) -> bool:
+        """A step back in the midst of a round, before it could be followed, makes a new stamp look old."""
+        return read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped()
 
     def _salvage(self, read_ns: int) -> None:
         """Log the events that came before the fault. Which read held each is not known, so their times are in doubt."""
@@ -265,39 +269,59 @@ class Connection:
                 chunks = exchange.body.feed(b"".join(self.response.take_pieces()))
                 exchange.take_read(chunks, read_ns, read_ns, read_ns - self._earliest_ns, stamped=False)
 
-    def _take(self, exchange: Exchange, reads: list[Read]) -> None:
-        datas, ats_ns, reads_ns, blinds_ns = zip(*reads, strict=True)
-        if not self._bytes and self._opened_ns <= ats_ns[0] < self._earliest_ns:
+    def _take(self, exchange: Exchange, data: bytes, at_ns: int, blind_ns: int) -> None:
+        if not self._bytes and self._opened_ns <= at_ns < self._earliest_ns:
             self.abort(("early_reply", "the server answered before it was asked"))
             return
-        self._bytes += sum(map(len, datas))
-        pieces, ends = self.response.parse(datas)
-        body = exchange.body or self._begin_body(exchange)
-        if body is None:
-            return
+        self._bytes += len(data)
+        pieces = self.response.parse(data)
+        if body := exchange.body or self._begin_body(exchange):
+            self._log_read(exchange, body, b"".join(pieces), at_ns, self._read_ns, blind_ns)
+            self._go_on(exchange, body, self._earliest_ns if body.reply.done or self.response.is_whole else None)
 
-        end_ns, spans = None, pairwise([0, *ends])
-        if len(reads) > 1 and self._are_stamps_sound(ats_ns, reads_ns) and (plain := body.feed_plain(pieces)):
-            exchange.take_plain(plain, [end - start for start, end in spans], ats_ns, reads_ns, blinds_ns)
-            self._earliest_ns = ats_ns[-1]
+    def _take_held(self, exchange: Exchange, held: HeldReads) -> None:
+        assert exchange.body
+        body, clock, end_ns = exchange.body, self._clock, None
+        self._bytes += len(held.data)
+        pieces = self.response.parse(held.data)
+        events, blinds_ns = held.events_and_blinds()
+        reads_ns = np.frombuffer(held.reads_ns, np.int64)
+        ats_ns = held.walls_ns() - held.wall_zero_ns
+        has_stepped = held.reads_ns[0] < clock.stepped_ns or self._is_stamp_from_before_a_step(
+            int(ats_ns[-1]), held.reads_ns[-1]
+        )
+        are_in_order = self._earliest_ns <= ats_ns[0] and (ats_ns[:-1] <= ats_ns[1:]).all()
+        are_sound = not has_stepped and are_in_order and (ats_ns <= reads_ns).all()
+        if are_sound and len(pieces) == sum(events) and (plain := body.feed_plain(pieces)):
+            exchange.take_plain(plain, events, ats_ns.tolist(), held.reads_ns.tolist(), blinds_ns)
+            self._earliest_ns = int(ats_ns[-1])
         else:
-            for (start, end), (_, stamp_ns, read_ns, blind_ns) in zip(spans, reads, strict=True):
-                stamped = self._earliest_ns <= stamp_ns <= read_ns
-                at_ns = self._earliest_ns = stamp_ns if stamped else read_ns
-                exchange.take_read(body.feed(b"".join(pieces[start:end])), at_ns, read_ns, blind_ns, stamped=stamped)
-                if end_ns is None and (body.reply.done or self.response.is_whole):
-                    end_ns = at_ns
+            ats_ns[reads_ns >= clock.stepped_ns] -= clock.wall_zero_ns - held.wall_zero_ns
+            parts = by_read(b"".join(pieces), events)
+            for part, at_ns, read_ns, blind_ns in zip(parts, ats_ns.tolist(), held.reads_ns, blinds_ns, strict=True):
+                if at_ns > read_ns:
+                    blind_ns = read_ns - self._earliest_ns
+                elif has_stepped:
+                    at_ns, blind_ns = _NO_STAMP, max(blind_ns, read_ns - at_ns)
+                self._log_read(exchange, body, part, at_ns, read_ns, blind_ns)
+                if end_ns is None and body.reply.done:
+                    end_ns = self._earliest_ns
+        self._go_on(exchange, body, self._earliest_ns if end_ns is None and self.response.is_whole else end_ns)
 
+    def _log_read(
+        self, exchange: Exchange, body: BodyReader, data: bytes, stamp_ns: int, read_ns: int, blind_ns: int
+    ) -> None:
+        stamped = self._earliest_ns <= stamp_ns <= read_ns
+        self._earliest_ns = stamp_ns if stamped else read_ns
+        exchange.take_read(body.feed(data), self._earliest_ns, read_ns, blind_ns, stamped=stamped)
+
+    def _go_on(self, exchange: Exchange, body: BodyReader, end_ns: int | None) -> None:
         if end_ns is not None:
             self._finish(exchange, end_ns)
         elif self._bytes > MAX_BODY_BYTES:
             self.abort(("too_large", f"the reply is larger than {MAX_BODY_BYTES >> 20} MB"))
         elif body.reply.output_chunks:
             self._choose_priority(exchange, body.reply)
-
-    def _are_stamps_sound(self, ats_ns: tuple[int, ...], reads_ns: tuple[int, ...]) -> bool:
-        """Each comes after the one before, and before its read."""
-        return all(map(le, (self._earliest_ns, *ats_ns), ats_ns)) and all(map(le, ats_ns, reads_ns))
 
     def _begin_body(self, exchange: Exchange) -> BodyReader | None:
         response = self.response

@@ -13,7 +13,8 @@ from tracekit.replayer.worker.schedule import NEVER
 
 _IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
 _REST_NS = 250 * MS  # a server that closes after a stream has done so by then
-_HOLD_NS, _PRESSED_HOLD_NS = 300 * MS, 600 * MS  # before reads are decoded; longer while more wait to be read
+# Reads are decoded after this long. While reading has fallen behind they wait longer, which lets it catch up.
+_HOLD_NS, _PRESSED_HOLD_NS, _BEHIND_NS = 400 * MS, 900 * MS, MS
 _RETRY_NS = 100 * MS  # between attempts to open spare connections to a server that refuses them
 _SPARES = 2  # for requests that come unannounced, when a reply ends
 _OPENING_AT_ONCE = 64  # so that opening ahead of time cannot overflow the server's accept queue
@@ -64,7 +65,7 @@ class Pool:
             self.holding.popleft()[1].catch_up()
 
     def _decode_held(self, now_ns: int) -> bool:
-        hold_ns = _PRESSED_HOLD_NS if self.poller.has_more else _HOLD_NS
+        hold_ns = _PRESSED_HOLD_NS if now_ns - self.poller.bulk.quiet_ns > _BEHIND_NS else _HOLD_NS
         if not self.holding or self.holding[0][0] > now_ns - hold_ns:
             return False
         self.holding.popleft()[1].catch_up()

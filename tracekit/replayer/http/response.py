@@ -29,13 +29,10 @@ class ResponseParser:
         self.encoding = ""  # empty unless it is compressed
         self.replica: str | None = None
 
-    def parse(self, reads: tuple[bytes, ...]) -> tuple[list[bytes], list[int]]:
-        """The pieces of the body, and how many of them had come by the end of each read."""
-        feed, pieces, ends = self._parser.feed_data, self._pieces, []
-        for data in reads:
-            feed(data)
-            ends.append(len(pieces))
-        return self.take_pieces(), ends
+    def parse(self, data: bytes | bytearray) -> list[bytes]:
+        """The pieces of the body that it holds."""
+        self._parser.feed_data(data)
+        return self.take_pieces()
 
     def take_pieces(self) -> list[bytes]:
         pieces = self._pieces.copy()
