@@ -9,7 +9,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 3 --dist worksteal
 
-# These need the real LLM server in ../shared, Chromium, Ray and the right to make network namespaces.
+# These need the real engines in ../shared, Chromium, tcpdump, npm, Ray and the right to make network namespaces.
 test-rig: .venv/installed-dev
 	$(BIN)/python -m pip install -q -e '.[ray]'
 	$(BIN)/pytest -q -m rig --timeout 1200

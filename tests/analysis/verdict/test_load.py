@@ -320,3 +320,11 @@ def test_long_prompts_with_short_replies_do_not_make_long_replies_look_late(rng)
     first = due + 0.03 + prompts * 1e-4
     rows = requests(due, first, first + replies * 0.01, input_tokens=prompts, output_tokens=replies)
     assert judge_load(rows).words == "The server kept up: no backlog grew."
+
+
+@pytest.mark.parametrize("harm", ["lose token times", "fail on the client"])
+def test_a_rare_model_whose_requests_were_not_timed_is_not_steady(harm):
+    rows = loads.UNSEEN["two models, one rare"](np.random.default_rng(0), 1.2)()
+    harmed = harms.LOSSES[harm](rows, (rows["model"] == "large") & (rows["id"] % 5 > 0))
+    assert judge_load(rows).verdict == "overloaded"
+    assert judge_load(harmed).verdict != "steady"

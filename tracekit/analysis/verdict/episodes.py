@@ -7,7 +7,7 @@ import polars as pl
 
 from tracekit.analysis import metrics
 from tracekit.analysis.verdict.backlog import LEAST_BACKLOG, Arrivals, Times, held_most, open_at, ran_away
-from tracekit.analysis.verdict.parts import Place, suspects
+from tracekit.analysis.verdict.parts import Place, owns_a_queue, suspects
 
 # Any queue has its brief pile-ups. One is worth telling if a user would have noticed it, or if it held this many.
 NOTICED_S, _NOTICED_BACKLOG = 1.0, 20
@@ -112,10 +112,10 @@ def _rate(times: Times, from_s: float, to_s: float) -> float | None:
     return float(count / (to_s - from_s)) if to_s - from_s >= _INSTANT_S else None
 
 
-def _episodes(rows: pl.DataFrame, arrivals: Arrivals, *, owns_a_queue: bool = True) -> list[Episode]:
+def _episodes(rows: pl.DataFrame, arrivals: Arrivals, *, has_own_queue: bool = True) -> list[Episode]:
     finder = _Finder(rows, arrivals)
     runaways = [end for end in arrivals.ends if ran_away(rows, arrivals.first, end)]
-    is_mostly_held = owns_a_queue and held_most(rows, arrivals)
+    is_mostly_held = has_own_queue and held_most(rows, arrivals)
     episodes = []
     for from_s, to_s in finder.stretches():
         ran_away_at = next((end for end in runaways if end <= to_s), None)
@@ -128,11 +128,6 @@ def _episodes(rows: pl.DataFrame, arrivals: Arrivals, *, owns_a_queue: bool = Tr
     return episodes
 
 
-def _owns_a_queue(column: str) -> bool:
-    """A group shares its server's queue, and may have come all in one burst that drained."""
-    return column != "group"
-
-
 def _backlogged(overdue: str) -> pl.Expr:
     return pl.col(overdue).sum() * ((pl.col(overdue) > 0).sum() >= LEAST_BACKLOG)
 
@@ -141,7 +136,7 @@ def find_episodes(rows: pl.DataFrame, arrivals: Arrivals) -> list[Episode]:
     """The episodes of a timeline. Where only some replicas, models or groups were overloaded, theirs name them."""
     whole = _episodes(rows, arrivals)
     for column, parts in suspects(rows, _backlogged("overdue")):
-        found = {name: _episodes(part, arrivals, owns_a_queue=_owns_a_queue(column)) for name, part in parts.items()}
+        found = {name: _episodes(part, arrivals, has_own_queue=owns_a_queue(column)) for name, part in parts.items()}
         sick = {name: [one for one in episodes if one.overloaded] for name, episodes in found.items()}
         named = [replace(one, where=str(Place(column, (name,)))) for name in sick for one in sick[name]]
         if not named:
@@ -177,9 +172,9 @@ def may_hide_overload(rows: pl.DataFrame, arrivals: Arrivals) -> bool:
         return False
     judged = [(rows, True)]
     for column, parts in suspects(rows, _backlogged("at_worst")):
-        judged += [(part, _owns_a_queue(column)) for part in parts.values()]
+        judged += [(part, owns_a_queue(column)) for part in parts.values()]
     return any(
         any(ran_away(part, arrivals.first, end, "at_worst") for end in arrivals.ends)
-        or (owns_a_queue and held_most(part, arrivals, "at_worst"))
-        for part, owns_a_queue in judged
+        or (has_own_queue and held_most(part, arrivals, "at_worst"))
+        for part, has_own_queue in judged
     )

@@ -14,11 +14,12 @@ from tracekit.analysis import metrics
 from tracekit.analysis.phases import Full, Span, full_period, steady_span
 from tracekit.analysis.render.view import counted, percent
 from tracekit.analysis.verdict import words
-from tracekit.analysis.verdict.backlog import Arrivals, final_delay
+from tracekit.analysis.verdict.backlog import LEAST_BACKLOG, Arrivals, final_delay
 from tracekit.analysis.verdict.episodes import Episode, find_episodes, may_hide_overload, rates_between, share_held
 from tracekit.analysis.verdict.failures import Failures, find_failures
 from tracekit.analysis.verdict.figures import LoadWord, Trend
 from tracekit.analysis.verdict.overdue import timeline
+from tracekit.analysis.verdict.parts import Place, owns_a_queue, suspects
 
 # A load 20% over capacity needs this many requests to build the least backlog that counts.
 LEAST_REQUESTS = 50
@@ -151,10 +152,8 @@ def _overloaded(rows: pl.DataFrame, episodes: list[Episode]) -> LoadVerdict | No
 
 def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
     """The run may be overloaded, for all that the log shows."""
-    untimed = rows.select((pl.col("unknown") & ~metrics.is_lost()).mean()).item()
-    if untimed > _MOST_UNTIMED:
-        said = f"Too little to judge: {percent(untimed)} of the requests were not sent, or not timed to their reply."
-        return LoadVerdict("too_short", said, "unknown")
+    if untimed := _mostly_untimed(rows):
+        return LoadVerdict("too_short", f"Too little to judge: {untimed} were not sent, or not timed.", "unknown")
     if may_hide_overload(rows, arrivals):
         said = "Too little to judge: a growing backlog may hide in the requests that failed or were not timed."
         return LoadVerdict("too_short", f"{said} Replay the trace again.", "unknown")
@@ -164,6 +163,18 @@ def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
             f"requests were {words.duration(delay)} late when a load of only {words.duration(arrivals.length_s)} ended"
         )
         return replace(_needs_more(rows, arrivals, why, _LONGER), backlog="unknown")
+    return None
+
+
+def _mostly_untimed(rows: pl.DataFrame) -> str | None:
+    """Names the requests that were not timed, if the run or one of its queues has too many."""
+    untimed = pl.col("unknown") & ~metrics.is_lost()
+    if (share := rows.select(untimed.mean()).item()) > _MOST_UNTIMED:
+        return f"{percent(share)} of the requests"
+    for column, parts in suspects(rows, untimed.sum() * (untimed.sum() >= LEAST_BACKLOG)):
+        for name, part in parts.items():
+            if owns_a_queue(column) and (share := part.select(untimed.mean()).item()) > _MOST_UNTIMED:
+                return f"{percent(share)} of the requests to {Place(column, (name,))}"
     return None
 
 

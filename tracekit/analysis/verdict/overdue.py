@@ -79,7 +79,8 @@ def _phases(requests: pl.DataFrame) -> pl.DataFrame:
     is_streamed = has_output | (~metrics.is_ok() & (has_output.filter(metrics.is_ok()).mean().fill_null(1) > 0.5))
     wait = pl.when(is_streamed).then(pl.coalesce("first_token_ns", end) - start)
     was_in_flight_at_the_end = pl.col("error_kind").is_in(["interrupted", "run_ended"]).fill_null(False)
-    is_seen = metrics.is_ok() | (metrics.is_cut_off() & has_output) | was_in_flight_at_the_end
+    lost_its_times = ~has_output & has_output.any() & (pl.col("output_chunks") > 0).fill_null(False)
+    is_seen = (metrics.is_ok() & ~lost_its_times) | (metrics.is_cut_off() & has_output) | was_in_flight_at_the_end
     return requests.filter(
         pl.col("due_ns").is_not_null(), (pl.col("status") != "skipped") | metrics.is_cut_off()
     ).select(

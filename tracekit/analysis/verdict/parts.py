@@ -28,6 +28,11 @@ class Place:
         return f"{_COLUMNS[self.column]}{'s' if len(self.names) > 1 else ''} {listed}"
 
 
+def owns_a_queue(column: str) -> bool:
+    """A group shares its server's queue, and may have come all in one burst that drained."""
+    return column != "group"
+
+
 def suspects(rows: pl.DataFrame, harm: pl.Expr) -> Iterator[tuple[str, dict[str, pl.DataFrame]]]:
     """For each column that splits the run, the rows of those parts whose `harm`, an aggregate, is above 0."""
     for column in _COLUMNS:
