@@ -3,8 +3,14 @@ BIN := .venv/bin
 
 .PHONY: demo test test-rig test-agents lint schemas
 
+# Replays on the simulated server, says why some requests were slow, and predicts the replicas for eight times the load.
 demo: .venv/installed
-	$(BIN)/tracekit replay traces/chat.parquet --speed 2x
+	$(BIN)/tracekit record --workload traces/demo.toml -o runs/demo.parquet --force
+	$(BIN)/tracekit replay runs/demo.parquet -o runs/demo --force
+	$(BIN)/tracekit explain runs/demo
+	$(BIN)/tracekit fit runs/demo -o runs/demo-twin.json --force
+	$(BIN)/tracekit sweep runs/demo.parquet --twin runs/demo-twin.json --scale 8x --by replicas \
+		--router least-loaded --slo 'ttft_p90<300ms' -o runs/demo-sweep --force
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 3 --dist worksteal

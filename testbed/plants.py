@@ -104,6 +104,8 @@ def traffic(rng, rate, prompt, reply, seconds=_SECONDS):
 def _trace(name, setup, rng, path):
     step_s, token_s = _CARDS[setup.card]
     rate = rng.uniform(2, 4)
+    if name == "calm" and setup.tight:
+        rate /= 2  # or it would reach the batch limit
     # Prefills take 4 to 10% of the engine's time.
     light = traffic(rng, rate, max(rng.uniform(0.04, 0.1) / rate / token_s, 100), rng.uniform(1, 2) / step_s)
     if name == "long_prompt":

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from urllib.request import urlopen
 
+import polars as pl
 import pytest
 
 import tracekit
@@ -19,13 +20,13 @@ REPLAY += " salt='none', history='recorded', speed='max')"
 
 
 def bodies(trace):
-    sent = zip(trace["api"], prompts(trace), trace["tools"], strict=True)
-    return sorted(json.dumps(each) for each in sent)
+    return [json.dumps(each) for each in zip(trace["api"], prompts(trace), trace["tools"], strict=True)]
 
 
-def resent(trace, replayed):
-    """Leaves out the probes, and the bodies that the check before the run sends under a salt of its own."""
-    return [body for body in bodies(replayed) if body in bodies(trace)]
+def assert_resent(trace, replayed, *columns):
+    """Each body came once. The probes differ, and so do the bodies that the check sends under a salt of its own."""
+    sent, again = (rows.select(*columns, body=pl.Series(bodies(rows))).sort("body") for rows in (trace, replayed))
+    assert again.filter(pl.col("body").is_in(bodies(trace))).equals(sent)
 
 
 def record_a_replay(trace, url, folder):
@@ -45,7 +46,7 @@ def check_conversations(trace):
 def test_the_sample_recording_replays_its_own_messages(tmp_path, sim_url):
     trace = read_trace(TRACES / "sdk-apps.parquet")
     check_conversations(trace)
-    assert resent(trace, record_a_replay(TRACES / "sdk-apps.parquet", sim_url, tmp_path)) == bodies(trace)
+    assert_resent(trace, record_a_replay(TRACES / "sdk-apps.parquet", sim_url, tmp_path))
 
 
 @pytest.fixture
@@ -75,9 +76,7 @@ def test_both_sdks_with_tool_loops_on_a_real_server(tmp_path, tool_calling_url):
     command = [sys.executable, str(TRACES / "record_sdk_apps.py")]
     path = tracekit.record(tmp_path / "t.parquet", upstream=tool_calling_url, command=command)
     check_conversations(trace := read_trace(path))
-    again = record_a_replay(path, tool_calling_url, tmp_path)
-    assert resent(trace, again) == bodies(trace)
-    assert sorted(again.drop_nulls("tools")["input_tokens"]) == sorted(trace["input_tokens"])
+    assert_resent(trace, record_a_replay(path, tool_calling_url, tmp_path), "input_tokens")
 
 
 def test_a_real_sdks_retry_is_marked(tmp_path, upstream):

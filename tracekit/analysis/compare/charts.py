@@ -9,6 +9,7 @@ from tracekit.analysis import metrics
 from tracekit.analysis.compare.comparison import LABELS
 from tracekit.analysis.compare.sides import Paired, Side
 from tracekit.analysis.metric_table import HEADLINES
+from tracekit.analysis.render.charts import all_of, log_axis
 from tracekit.analysis.render.page import Chart, figure, series
 from tracekit.common.units import SECOND
 
@@ -32,7 +33,7 @@ def compare_charts(sides: Sequence[Side], paired: Paired) -> Iterator[Chart]:
             title, caption = latency.title, "A line that stops under 100% is missing its failed requests."
             yield Chart(
                 title,
-                figure(spread, "ms", "% of requests within", xaxis={"type": "log", "minorloglabels": "complete"}),
+                figure(spread, "ms", "% of requests within", xaxis=log_axis(all_of(spread, "x"))),
                 caption,
             )
             over_time = figure(course, "time in A (s)", "ms", yaxis={"rangemode": "tozero"})
