@@ -20,8 +20,8 @@ test-rig: .venv/installed-dev
 	$(BIN)/python -m pip install -q -e '.[ray]'
 	$(BIN)/pytest -q -m rig --timeout 1200
 
-# Records Codex CLI, opencode and an Agents SDK app at the versions in tests/agents/apps.py, and replays them on vLLM
-# and SGLang. It needs npm, ../shared and the right to make network namespaces.
+# Records Codex CLI, opencode and apps on the Agents SDK and LangGraph, at the versions in tests/agents, and replays
+# them on real engines. It needs npm, ../shared and the right to make network namespaces.
 test-agents: .venv/installed-dev
 	$(BIN)/pytest -q -s -m agents --timeout 1200 tests/agents
 

@@ -61,6 +61,11 @@ def install():
 
 def record_offline(name, folder):
     """Returns the trace's path and the requests that the scripted model saw."""
+    run_offline(folder, "tests.agents.apps", name, folder)
+    return folder / "trace.parquet", json.loads((folder / "requests.json").read_text())
+
+
+def run_offline(folder, module, *arguments):
     environment = {
         "AGENTS": install(),
         "HOME": folder / "home",
@@ -73,9 +78,8 @@ def record_offline(name, folder):
     }
     only_loopback = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     only_these = ["env", "-i", *(f"{variable}={value}" for variable, value in environment.items())]
-    inside = [sys.executable, "-m", "tests.agents.apps", name, folder]
+    inside = [sys.executable, "-m", module, *arguments]
     subprocess.run([*only_loopback, *only_these, *inside], stdin=subprocess.DEVNULL, check=True)
-    return folder / "trace.parquet", json.loads((folder / "requests.json").read_text())
 
 
 def _command(name):

@@ -89,3 +89,8 @@ def test_nothing_waits_for_an_embedding_that_it_did_not_use(earlier):
 def test_a_retry_takes_the_place_of_the_embedding_that_failed():
     rows = link_calls([embed(0, RAIN, status="failed"), embed(20, RAIN, retry=True), rerank(40, RAIN)])
     assert rows.select("status", "parents").rows() == [("retried", []), ("ok", []), ("ok", [1])]
+
+
+def test_nothing_waits_for_a_small_batch_of_passages_that_it_quotes():
+    passages = ["The harbour of Aberly opened in 1800.", "The railway of Aberly opened in 1831."]
+    assert parents(embed(0, passages), chat(500, asked(passages[0]), reply=said("In 1800."))) == [[], []]

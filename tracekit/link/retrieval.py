@@ -41,6 +41,7 @@ class _Retrieval:
     queries: list[_Query]
     first: LinkedRequest  # of its chain, such as the embedding before a rerank
     after: int | None  # the generating request that the chain waited for
+    is_one_text: bool  # a prompt that quotes one of several has most likely retrieved it, as a passage
     is_used: bool = False
     is_replaced: bool = False  # by a later call of its chain, which others now wait for instead
 
@@ -65,9 +66,9 @@ class Retrievals:
         parent = earlier.request if earlier else writer or next(iter(named), None)
         if earlier := self._by_id.get(parent.id) if parent else None:
             earlier.is_replaced = True
-            retrieval = _Retrieval(request, queries or earlier.queries, earlier.first, earlier.after)
+            retrieval = _Retrieval(request, queries or earlier.queries, earlier.first, earlier.after, size == 1)
         else:
-            retrieval = _Retrieval(request, queries, request, parent.id if parent else None)
+            retrieval = _Retrieval(request, queries, request, parent.id if parent else None, size == 1)
         self._remember(retrieval)
         return [parent] if parent else []
 
@@ -129,7 +130,7 @@ class Retrievals:
             openings = map(hash, zip(*(words[skip:] for skip in range(length)), strict=False)) if filed else ()
             for place, opening in enumerate(openings):
                 for each in filed.get(opening, ()):
-                    for query in each.queries:
+                    for query in each.queries if each.is_one_text else ():
                         if hash(tuple(words[place : place + query.words])) == query.digest:
                             found[query.digest].append(each)
         return found

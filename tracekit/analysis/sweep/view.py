@@ -36,7 +36,7 @@ def outcome_in_words(outcome: str, missed: Sequence[str]) -> str:
 
 def sweep_view(figures: SweepFigures) -> View:
     latencies = [f"{latency.title} {name}" for latency in _TABLED for name in _STATISTICS]
-    columns = [figures["by"], *latencies, "hit ratio", "requests/s", "tokens/min in", "out", "failed", "result"]
+    columns = [figures["by"], *latencies, "hits", "req/s", "tokens/min in", "out", "failed", "result"]
     caption = "Times are in ms, over the requests that were ok."
     if any(step["ended"] == "stopped" for step in figures["steps"]):
         caption += " * Stopped early."
