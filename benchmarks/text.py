@@ -1,4 +1,4 @@
-"""CPU time and peak memory of import, anonymize and inspect on logs with text, beside another checkout's.
+"""CPU time and peak memory of import, anonymize, inspect and transform on logs with text, beside another checkout's.
 
 python benchmarks/text.py [--agent 5000] [--short 20000] [--beside CHECKOUT] [--keep FOLDER]
 
@@ -62,13 +62,14 @@ def cost(checkout: Path, *arguments: object) -> tuple[float, float]:
 
 
 def costs(checkout: Path, log: Path) -> dict[str, tuple[float, float]]:
-    trace, anonymous = log.with_suffix(".parquet"), log.with_suffix(".anonymous.parquet")
-    for file in (trace, anonymous):
+    trace, anonymous, half = (log.with_suffix(f"{name}.parquet") for name in ("", ".anonymous", ".half"))
+    for file in (trace, anonymous, half):
         file.unlink(missing_ok=True)
     return {
         "import": cost(checkout, "import", log, "-o", trace),
         "anonymize": cost(checkout, "anonymize", trace, "-o", anonymous),
         "inspect": cost(checkout, "inspect", trace),
+        "transform": cost(checkout, "transform", trace, "--sample", "50%", "-o", half),
     }
 
 

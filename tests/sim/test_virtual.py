@@ -128,3 +128,10 @@ def test_options_that_need_or_exclude_a_twin_say_so(predict, twin_file):
         predict({}, None, replicas=2)
     with pytest.raises(InputError, match="takes no --url"):
         predict({}, twin_file(), url="localhost:1")
+
+
+def test_the_ranges_leave_out_embeddings_as_the_report_does(twin_file, tmp_path):
+    trace = tracekit.record(tmp_path / "rag.parquet", workload="rag", sessions=10)
+    figures = tracekit.replay(trace, twin=twin_file(FITTED), output=tmp_path / "run").figures
+    low, high = figures["prediction"]["ranges"]["e2e_p50"]
+    assert low < figures["e2e_ms"]["p50"] < high

@@ -19,7 +19,7 @@ from tracekit.sim.twin import Seen, Twin
 from tracekit.sim.virtual.simulate import Simulation
 
 FIGURE_COLUMNS = (
-    *("status", "measured", "sent_ns", "first_token_ns", "last_token_ns", "end_ns"),
+    *("api", "status", "measured", "sent_ns", "first_token_ns", "last_token_ns", "end_ns"),
     *("output_tokens", "output_chunks", "hidden_tokens", "choices", "first_chunk_tokens"),
 )
 # Each spread is that of a 90% range, as a share. They were set on real GPU runs: see docs/twin.md.
@@ -39,7 +39,7 @@ Rerun = Callable[[EngineSpec], Simulation]
 
 def figures_of(requests: pl.DataFrame) -> dict[str, float]:
     """As the report has them. A figure that no request has is left out."""
-    ok = requests.filter("measured", metrics.is_ok())
+    ok = metrics.without_batches(requests).filter("measured", metrics.is_ok())
     values = {}
     for name in _NOISE:
         latency, statistic = name.split("_")
