@@ -249,3 +249,16 @@ def test_a_bad_option_is_named_and_nothing_is_written(tmp_path, options, named):
     with pytest.raises(InputError, match=named):
         tracekit.transform(chain(0, 1, 2, group="a"), tmp_path / "out.parquet", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_window_read_in_batches_is_the_window_of_the_whole_trace(tmp_path, monkeypatch):
+    long = tracekit.record(tmp_path / "long.parquet", workload="agent", sessions=6)
+    short = tracekit.record(tmp_path / "short.parquet", sessions=1, turns=1)
+    whole = tracekit.read_trace(long)
+    start_ns, end_ns = (whole["arrival_ns"][whole.height * third // 3] for third in (1, 2))
+    monkeypatch.setattr("tracekit.trace.read._BATCH_ROWS", 7)
+    times = {"start": start_ns / 1e9, "end": end_ns / 1e9}
+    sliced = tracekit.read_trace(tracekit.transform(long, tmp_path / "sliced.parquet", **times))
+    assert sliced.equals(transform.window(whole, start_ns, end_ns))
+    merged = tracekit.read_trace(tracekit.transform([long, short], tmp_path / "merged.parquet", **times))
+    assert merged["input_tokens"].equals(sliced["input_tokens"])

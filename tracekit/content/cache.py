@@ -17,20 +17,24 @@ class IdealCache:
 
     def hit_tokens(self, rows: pl.DataFrame) -> pl.Series:
         """Takes the next rows, without text. Null for a row that is not replayed or whose length is unknown."""
+        return self.take(rows)[0]
+
+    def take(self, rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
+        """`hit_tokens`, and the rows' blocks as `row`, `block` and `is_new`."""
         replayed = rows.select(IS_REPLAYED).to_series()
         blocks = blocks_of(rows).filter(pl.lit(replayed).gather("row"))
         ids, tokens, row = (blocks[name].to_numpy() for name in ("block", "tokens", "row"))
         is_new = self._insert(ids)
+        seen = blocks.select("row", "block", is_new=pl.Series(is_new))
         if self._holds_replies:
-            is_new &= blocks["reply_to"].is_null().to_numpy()
+            is_new = is_new & blocks["reply_to"].is_null().to_numpy()
         new, old = (
             pl.Series(np.bincount(row, tokens * chosen, rows.height).astype(np.int64)) for chosen in (is_new, ~is_new)
         )
         prompt = pl.col("input_tokens")
         hits = pl.when(pl.col("base").is_null() | (pl.col("keep") == 0)).then(old).otherwise(prompt - new)
-        return rows.select(
-            ideal_cached_tokens=pl.when(replayed & prompt.is_not_null()).then(hits.clip(0, prompt))
-        ).to_series()
+        known = pl.when(replayed & prompt.is_not_null()).then(hits.clip(0, prompt))
+        return rows.select(ideal_cached_tokens=known).to_series(), seen
 
     def _insert(self, ids: Ints) -> NDArray[np.bool_]:
         """Add the ids, and tell which of them stand here for the first time."""

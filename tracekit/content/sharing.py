@@ -1,7 +1,7 @@
 """What belongs to one conversation and what is common to many, so that a copy can act as other users would."""
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import polars as pl
 from tracekit.common.jsonio import dumps, loads
 from tracekit.content.filler import salt_words
 from tracekit.content.warm import message_key
-from tracekit.trace.graph import Edges, Positions, first_connected
+from tracekit.trace.graph import Edges, first_connected
 from tracekit.trace.ids import Ints, mix
 from tracekit.trace.nested import edit_field
 from tracekit.trace.read import Trace
@@ -35,10 +35,20 @@ class Sharing:
     """For a frame from `read_trace`. `conversations` gives, for each row, the first row of its conversation."""
 
     def __init__(self, rows: pl.DataFrame) -> None:
-        self._rows, self._texts = rows, _texts(rows)
-        self.blocks = pl.concat([_blocks(rows), _as_blocks(self._texts)])
+        self._rows = rows
         families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
-        self.conversations = first_connected(rows.height, _continuations(self.blocks, families))[families]
+        alone = np.flatnonzero(np.bincount(families)[families] == 1).astype(np.int32)
+        blocks = self.blocks if len(alone) == rows.height else _all_blocks(rows[alone], _texts(rows[alone]))
+        later, earlier = _continuations(blocks, rows.height)
+        self.conversations = first_connected(rows.height, Edges(alone[later], alone[earlier]))[families]
+
+    @cached_property
+    def _texts(self) -> list[_Text]:
+        return _texts(self._rows)
+
+    @cached_property
+    def blocks(self) -> pl.DataFrame:
+        return _all_blocks(self._rows, self._texts)
 
     def copies(self, chosen: Ints, keys: Ints) -> pl.Series:
         """The `added` of the chosen rows. Rows with different keys share the common prefixes and nothing else."""
@@ -139,6 +149,10 @@ def _texts(rows: pl.DataFrame) -> list[_Text]:
     return texts
 
 
+def _all_blocks(rows: pl.DataFrame, texts: list[_Text]) -> pl.DataFrame:
+    return pl.concat([_blocks(rows), _as_blocks(texts)])
+
+
 def _as_blocks(texts: list[_Text]) -> pl.DataFrame:
     listed = [(text.row, text.message["role"], text.id, True) for text in texts]
     schema = {"row": pl.UInt32, "role": pl.String, "block": pl.Int64, "ends_message": pl.Boolean}
@@ -152,18 +166,16 @@ def _blocks(rows: pl.DataFrame) -> pl.DataFrame:
     return blocks.select("row", "role", block=pl.col("blocks").struct["id"], ends_message=ends_message)
 
 
-def _continuations(blocks: pl.DataFrame, families: Positions) -> Edges:
+def _continuations(blocks: pl.DataFrame, requests: int) -> Edges:
     """Links between requests that are each a session of their own, as in Mooncake, but read as one conversation.
 
     A request continues the one that brought its last known block, unless that block is popular, or closes a message
     that the other request followed with another, as a system prompt or a document does.
     """
-    is_alone = pl.Series(np.bincount(families)[families] == 1)
-    row, popular = pl.col("row"), min(_POPULAR, max(len(families) // 4, 2))
+    row, popular = pl.col("row"), min(_POPULAR, max(requests // 4, 2))
     blocks = blocks.with_columns(is_opening=pl.col("ends_message") & (row == row.shift(-1)).fill_null(False))
     links = (
-        blocks.filter(is_alone.gather(blocks["row"]))
-        .select("row", "block", pl.col("is_opening").first().over("block"), earlier=row.first().over("block"))
+        blocks.select("row", "block", pl.col("is_opening").first().over("block"), earlier=row.first().over("block"))
         .filter(pl.col("earlier") < row)
         .filter(row.is_last_distinct())
         .filter(~pl.col("is_opening") & (pl.len().over("block") < popular))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from tracekit.analysis.render.view import counted
@@ -54,9 +55,9 @@ def transform(
     files = [source for source in sources if not isinstance(source, pl.DataFrame)]
     with claim_trace(output, force=force, inputs=files) as path:
         opened = [Trace(source) for source in sources]
-        rows = reshape.merge([trace.frame() for trace in opened])
+        rows = reshape.merge([_sessions_in(trace, window) for trace in opened])
         if window:
-            rows = _windowed(rows, *window)
+            rows = _windowed(rows, *window, opened)
         for column, wanted in (("group", group), ("model", model)):
             if wanted:
                 rows = _only(rows, column, [wanted] if isinstance(wanted, str) else list(wanted))
@@ -90,10 +91,28 @@ def _window(start: Time | None, end: Time | None, lead_in: Time | None) -> tuple
     return start_ns, end_ns, parse_time(lead_in or 0, "--lead-in", zero_ok=True)
 
 
-def _windowed(rows: pl.DataFrame, start_ns: int, end_ns: int | None, lead_in_ns: int) -> pl.DataFrame:
-    arrival = rows["arrival_ns"]
-    if not arrival.is_between(start_ns, end_ns or arrival[-1] + 1, closed="left").any():
-        span = f"{format_time(arrival[0])} to {format_time(arrival[-1])}"
+def _sessions_in(trace: Trace, window: tuple[int, int | None, int] | None) -> pl.DataFrame:
+    """Only the sessions that reach into the window are held, so a peak can be cut out of a trace of any size."""
+    if window is None:
+        return trace.frame()
+    start_ns, end_ns, lead_in_ns = window
+    is_inside = pl.col("arrival_ns").is_between(start_ns - lead_in_ns, end_ns or trace.duration_ns)
+    with trace.reading():
+        inside = trace.columns("arrival_ns").select(is_inside).collect().to_series().to_numpy()
+    is_held = np.isin(trace.families, trace.families[inside])
+    starts = range(0, len(trace), trace.batch_rows)
+    parts = [(start, is_held[start : start + trace.batch_rows]) for start in starts]
+    needed = [(start, held) for start, held in parts if held.any()] or parts[:1]
+    return pl.concat(trace.rows(start, start + len(held)).filter(held) for start, held in needed)
+
+
+def _windowed(
+    rows: pl.DataFrame, start_ns: int, end_ns: int | None, lead_in_ns: int, whole: list[Trace]
+) -> pl.DataFrame:
+    last_ns = max(trace.duration_ns for trace in whole)
+    if not rows["arrival_ns"].is_between(start_ns, end_ns or last_ns + 1, closed="left").any():
+        first_ns = min(trace.columns("arrival_ns").head(1).collect().item() for trace in whole)
+        span = f"{format_time(first_ns)} to {format_time(last_ns)}"
         raise InputError(f"No request arrives between --from and --to. The trace runs from {span}.")
     return reshape.window(rows, start_ns, end_ns, lead_in_ns)
 

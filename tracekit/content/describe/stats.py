@@ -20,7 +20,7 @@ from tracekit.content.describe.figures import (
 from tracekit.content.describe.lru import LruCurve, PromptTree
 from tracekit.content.hits import IS_BATCH, HitTokens, ideal_hits, ratio, seen_hits
 from tracekit.trace.graph import positions_of
-from tracekit.trace.history import IS_REPLAYED, blocks_of
+from tracekit.trace.history import IS_REPLAYED
 from tracekit.trace.read import Trace
 from tracekit.trace.schema import NOT_REPLAYED
 
@@ -91,11 +91,12 @@ def totals_without_text(trace: Trace) -> TraceTotals:
 def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
     """The narrow columns of `Description.requests`, and what each prompt shares with an earlier one."""
     cache, encoder, start = IdealCache(holds_replies=True), BlockEncoder(b"inspect"), 0
-    batches, all_blocks = [], []
+    batches, brought, last_known = [], [], []
     stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
     for rows in trace.batches():
         has_text, plain = rows["options"].is_not_null(), encoder.convert(rows)
-        hits = cache.hit_tokens(plain).set(rows.select(IS_BATCH).to_series(), None)
+        hits, blocks = cache.take(plain)
+        hits = hits.set(rows.select(IS_BATCH).to_series(), None)
         content = pl.when(has_text).then(pl.lit("text")).when(stored[start : start + rows.height])
         batches.append(
             rows.select(
@@ -108,19 +109,23 @@ def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
                 hit_tokens=hits,
             )
         )
-        blocks = blocks_of(plain).filter(pl.lit(hits.is_not_null()).gather("row"))
-        all_blocks.append(blocks.select(pl.col("row") + start, "block"))
+        blocks = blocks.filter(pl.lit(hits.is_not_null()).gather("row")).with_columns(pl.col("row") + start)
+        brought.append(blocks.filter("is_new").select("block", first="row"))
+        last_known.append(blocks.filter(~pl.col("is_new")).unique("row", keep="last").drop("is_new"))
         start += rows.height
     requests = pl.concat(batches)
-    return requests, _prompts(requests, pl.concat(all_blocks), trace)
+    again = pl.concat(last_known)
+    again = pl.concat(each.join(again, on="block") for each in brought).filter(pl.col("first") < pl.col("row"))
+    return requests, _prompts(requests, again, trace)
 
 
-def _prompts(requests: pl.DataFrame, blocks: pl.DataFrame, trace: Trace) -> PromptTree:
-    """A request takes its known tokens from the one that brought its last known block, or else from its base."""
+def _prompts(requests: pl.DataFrame, again: pl.DataFrame, trace: Trace) -> PromptTree:
+    """A request takes its known tokens from the one that brought its last known block, or else from its base.
+
+    `again` has such a `row`, and the `first` with that block.
+    """
     base = requests["base"]
     source = np.where(base.is_null(), -1, positions_of(base.fill_null(0).to_numpy(), trace.ids)).astype(np.int64)
-    again = blocks.select("row", first=pl.first("row").over("block")).filter(pl.col("first") < pl.col("row"))
-    again = again.filter(pl.col("row").ne_missing(pl.col("row").shift(-1)))
     source[again["row"].to_numpy()] = again["first"].to_numpy()
     unsent = requests["hit_tokens"].is_null().to_numpy()
     while len(passing := np.flatnonzero((source >= 0) & unsent[source])):
