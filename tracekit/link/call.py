@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.common.jsonio import Json
+from tracekit.wire.apis import DEFAULT_API
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Call:
-    api: str = "chat"
+    api: str = DEFAULT_API.name
     body: Json
     headers: Mapping[str, str] = field(default_factory=dict)  # only those that a replay must send too
     reply: Sequence[Any] = ()  # as `Reply.messages` gives them

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from tracekit.common.columns import column
+from tracekit.wire.apis import APIS, DEFAULT_API
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"tracekit"  # its value is JSON: {"format_version": 1, "origin": {...}}
@@ -38,7 +39,7 @@ COLUMNS = pa.schema(
         column("group", _TEXT, "Tenant or workload class."),
         column("parents", pa.large_list(_INT), "Requests that must end first. Timing only."),
         column("think_ns", _INT, "Pause between the last parent's end and this request."),
-        column("api", _TEXT, "chat (the default), completions, responses, messages or generate."),
+        column("api", _TEXT, f"One of {', '.join(APIS)}. Where absent, {DEFAULT_API.name}."),
         column("model", _TEXT, "The model asked for."),
         column("input_tokens", _INT, "The whole prompt, history and template included."),
         column("output_tokens", _INT, "The reply."),

@@ -8,7 +8,7 @@ import polars as pl
 
 from tracekit.common.jsonio import Json, dumps, loads
 from tracekit.trace.read import Trace
-from tracekit.wire.apis import APIS
+from tracekit.wire.apis import APIS, DEFAULT_API
 from tracekit.wire.conversation import Tool, ToolCall
 from tracekit.wire.values import mapping
 
@@ -40,7 +40,7 @@ class Expectations:
     def _expected(
         self, api_name: str | None, session: str | None, tools: str | None, options: str | None, reply: str | None
     ) -> Expected:
-        api = APIS[api_name or "chat"]
+        api = APIS[api_name or DEFAULT_API.name]
         fields = mapping(loads(options or "{}")) | self._extra_body
         listed = dumps(fields["tools"]).decode() if "tools" in fields else tools
         offered = _listed_tools(api.name, listed)
@@ -58,7 +58,8 @@ class Expectations:
     def _offers(self) -> dict[str | None, Schemas]:
         """The tools that each session offers among its messages, as Codex does."""
         rows = self._trace.columns("session", "api", "added").explode("added")
-        messages = rows.select("session", pl.col("api").fill_null("chat"), pl.col("added").struct.field("json"))
+        api = pl.col("api").fill_null(DEFAULT_API.name)
+        messages = rows.select("session", api, pl.col("added").struct.field("json"))
         with self._trace.reading():
             likely = messages.filter(pl.col("json").str.contains('"tools"', literal=True)).collect(engine="streaming")
         offers: dict[str | None, Schemas] = {}
