@@ -195,3 +195,17 @@ def test_timings_stand_in_for_missing_usage(replay):
     with Scripted(script) as server:
         counts = replay({}, server.url).requests.select("input_tokens", "cached_tokens", "output_tokens")
     assert counts.row(0) == (41, 30, 3)
+
+
+def test_a_connection_is_used_again_after_a_reply_that_stopped_early(replay):
+    def script(call):
+        call.start(delta(content="a"))
+        for _ in range(3):
+            time.sleep(0.005)
+            call.events(delta(content="b"))
+        time.sleep(0.005)
+        call.end(delta("stop"))
+
+    with Scripted(script) as server:
+        requests = replay({"arrival_ns": range(0, 10**9, 5 * 10**7), "output_tokens": 100}, server.url).requests
+    assert requests.select("status", "output_chunks").unique().rows() == [("ok", 4)]

@@ -135,3 +135,10 @@ def test_the_ranges_leave_out_embeddings_as_the_report_does(twin_file, tmp_path)
     figures = tracekit.replay(trace, twin=twin_file(FITTED), output=tmp_path / "run").figures
     low, high = figures["prediction"]["ranges"]["e2e_p50"]
     assert low < figures["e2e_ms"]["p50"] < high
+
+
+def test_embeddings_alone_take_time_and_are_not_trusted(predict, twin_file):
+    columns = {"api": ["embeddings"], "output_tokens": 0}
+    report, requests = predict(columns, twin_file(FITTED), loop=True, concurrency=1, duration="50ms")
+    assert requests.height == 9  # each takes 5 ms, and 10 µs for each of its 101 tokens
+    assert not report.figures["prediction"]["trusted"]

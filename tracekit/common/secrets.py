@@ -4,12 +4,19 @@ import re
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
+from urllib.parse import parse_qsl
 
 from tracekit.common.jsonio import dumps, loads
 
 HIDDEN = "[hidden]"
+SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)  # of a header or a query
 _TELLING_CHARS = 8
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+
+
+def query_pairs(query: str) -> list[tuple[str, str]]:
+    """Names and values, both decoded and as they were sent, since a server may echo either."""
+    return [*parse_qsl(query), *(pair.partition("=")[::2] for pair in query.split("&"))]
 
 
 def without(secrets: Sequence[str], value: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from tracekit.common.jsonio import loads
+from tracekit.common.secrets import SECRET_NAME
 from tracekit.link.call import Call
 from tracekit.link.replies import RecordedReply, decoded
 from tracekit.trace.schema import FEATURE_HEADERS
@@ -15,7 +16,6 @@ from tracekit.wire.apis import APIS
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
 _PARENT_AGENT_HEADERS = ("x-claude-code-parent-agent-id", "x-codex-parent-thread-id")
-SECRET_NAME = re.compile("auth|key|token|secret|cookie|password|credential")
 _TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
 
@@ -36,6 +36,7 @@ class Capture(msgspec.Struct, gc=False):
     reply_headers: dict[str, str] = {}
     server: str = ""  # such as http://10.0.0.2:8000
     unfinished: bool = False  # the recording ended first, and the call went on unseen
+    query: str = ""  # never stored, and kept only so that a key in it can be hidden where the server echoes it
 
 
 def to_call(capture: Capture, session_header: str | None = None, timed: RecordedReply | None = None) -> Call | None:

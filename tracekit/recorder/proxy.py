@@ -132,6 +132,7 @@ class Proxy:
 
     async def _record(self, caller: ProxyConnection, request: ProxiedMessage, target: bytes, api: str) -> bool:
         capture = Capture(api, monotonic_ns(), number=next(self._numbers), server=self._upstream.origin)
+        capture.query = target.partition(b"?")[2].decode("latin-1")
         capture.connection = str(caller.transport.get_extra_info("peername"))
         self.in_flight += 1
         try:

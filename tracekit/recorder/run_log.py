@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from tracekit.common.errors import TracekitError
 from tracekit.common.jsonio import dumps, loads, storable
-from tracekit.common.secrets import error_without, without
-from tracekit.link.capture import SECRET_NAME, Capture
+from tracekit.common.secrets import SECRET_NAME, error_without, query_pairs, without
+from tracekit.link.capture import Capture
 from tracekit.link.replies import RecordedReply, decoded
 from tracekit.run.schema import CHUNKS, REQUESTS, TABLES, RecordingInfo, RunInfo, TargetInfo, TraceInfo
 from tracekit.run.timing import Columns, append_row
@@ -157,7 +157,8 @@ def _hide_credentials(capture: Capture, request: dict[str, Any], chunks: Columns
 
 def _secrets_of(capture: Capture, *, has_failed: bool) -> list[str]:
     """The longest first. Only an error quotes a body other than as JSON, so only then is the body searched."""
-    values = [value for name, value in capture.headers.items() if SECRET_NAME.search(name)]
+    named = [*capture.headers.items(), *query_pairs(capture.query)]
+    values = [value for name, value in named if SECRET_NAME.search(name)]
     if has_failed:
         body = loads(b"".join(decoded(capture.body, capture.headers.get("content-encoding", ""))))
         values += set(_strings_in(body)) - set(_strings_in(without_credentials(body)))

@@ -25,6 +25,10 @@ class BatchAnswer:
     duration_ns: int
 
 
+def batch_ns(tokens: int) -> int:
+    return _FIXED_NS + tokens * _TOKEN_NS
+
+
 def answer_batch(api: BatchApi, body: Json, model: str, context_tokens: int) -> BatchAnswer:
     """The vectors and the scores depend only on the texts."""
     messages, _, options = api.split(body)
@@ -39,7 +43,7 @@ def answer_batch(api: BatchApi, body: Json, model: str, context_tokens: int) -> 
     seeds = [zlib.crc32(dumps([query, text])) for text in texts]
     results = _ranked(seeds, options) if api.has_query else _embedded(seeds, options)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return BatchAnswer({"model": model, **results, "usage": usage}, _FIXED_NS + tokens * _TOKEN_NS)
+    return BatchAnswer({"model": model, **results, "usage": usage}, batch_ns(tokens))
 
 
 def _ranked(seeds: list[int], options: Json) -> Json:

@@ -8,6 +8,7 @@ import pytest
 
 import tracekit
 from testbed.queues import requests, write_run
+from tracekit.analysis.history.charts import history_charts
 from tracekit.analysis.history.figures import HistoryFigures
 
 DUE = np.arange(100) / 2
@@ -78,3 +79,13 @@ def test_load_run_puts_many_runs_in_one_frame(nights):
         ("=2", 20),
     ]
     assert loaded.chunks.select(pl.len()).collect().item() == 3 * 1100
+
+
+def test_a_line_joins_only_runs_of_one_trace_on_as_many_servers(tmp_path):
+    twin = tmp_path / "twin.json"
+    twin.write_text(json.dumps({"engine": {"step_ms": {"by_tokens": {1: 8, 2048: 70}}}}))
+    for name, seed, replicas in [("a", 0, 1), ("b", 1, 1), ("c", 0, 2), ("d", 0, 3)]:
+        trace = tracekit.record(tmp_path / "trace.parquet", sessions=2, seed=seed, force=True)
+        tracekit.replay(trace, twin=twin, replicas=replicas, output=tmp_path / "runs" / name)
+    first, *_ = history_charts(tracekit.report(tmp_path / "runs").figures)
+    assert [len(line["y"]) for line in first.figure["data"]] == [1] * 4

@@ -76,15 +76,17 @@ def test_the_run_has_the_traces_ids_and_the_wires_times(listen, no_text):
 
 def refused_with_an_echo():
     connection = Connection(("10.0.0.4", 40000))
-    connection.write(0, chat_request([{"role": "user", "content": "private"}], api_key="provider-key-123456"))
-    error = json.dumps({"error": {"message": f"'private' refused for {KEY} and provider-key-123456"}}).encode()
+    request = chat_request([{"role": "user", "content": "private"}], api_key="provider-key-123456")
+    connection.write(0, request.replace(b" HTTP/1.1", b"?key=provider-key-in-url HTTP/1.1", 1))
+    message = f"'private' refused for {KEY} and provider-key-123456 at ?key=provider-key-in-url"
+    error = json.dumps({"error": {"message": message}}).encode()
     connection.write(1, b"HTTP/1.1 401 No\r\nContent-Length: %d\r\n\r\n%b" % (len(error), error), after_ms=1)
     return connection.segments
 
 
 def test_no_key_is_stored_even_where_the_server_echoes_it(listen, tmp_path):
     _, run = listen(pcap(refused_with_an_echo()))
-    assert run.requests.collect()["error"].item() == "'private' refused for [hidden] and [hidden]"
+    assert run.requests.collect()["error"].item() == "'private' refused for [hidden] and [hidden] at ?key=[hidden]"
     assert KEY not in everything_in(tmp_path) and "provider-key" not in everything_in(tmp_path)
 
 

@@ -89,9 +89,12 @@ def _charts(figures: HistoryFigures) -> Iterator[Chart]:
 def _arranged(rows: list[RunRow], by: str | None) -> _Runs:
     """A line joins only runs of one trace and load, and with `by` of one value of that label."""
     lines = defaultdict(list)
-    has_one_setup = len({(row["trace"], row["offered"]) for row in rows}) == 1
+    has_one_setup = len({(row["trace_digest"], row["offered"]) for row in rows}) == 1
+    names = {row["trace_digest"]: row["trace"] for row in rows}
+    if len(set(names.values())) < len(names):
+        names = {digest: f"{name} {digest[:6]}" for digest, name in names.items()}
     for row in rows:
-        parts = [] if has_one_setup else [row["trace"], row["offered"]]
+        parts = [] if has_one_setup else [names[row["trace_digest"]], row["offered"]]
         if by:
             parts.insert(0, f"{by}={row['labels'].get(by, '')}")
         lines[", ".join(parts)].append(row)

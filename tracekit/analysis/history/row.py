@@ -23,7 +23,7 @@ def run_row(
     run: Run, requests: pl.DataFrame, slos: list[Slo], hardware: Gpus, time_slice: TimeSlice | None, *, judged: bool
 ) -> RunRow:
     """Only a run that is `judged` gets the load and workload verdicts, which take longer than all the rest."""
-    info = run.info
+    info, servers = run.info, len(run.info.target.urls)
     measured = requests.filter("measured")
     ok = metrics.without_batches(measured).filter(metrics.is_ok())
     finished, seconds = totals.finished(requests, time_slice)
@@ -40,7 +40,7 @@ def run_row(
         "labels": info.labels,
         "trace": info.trace.name,
         "trace_digest": info.trace.digest,
-        "offered": ", ".join(load_options(info)),
+        "offered": ", ".join([*([f"{servers} servers"] if servers > 1 else []), *load_options(info)]),
         "simulated": info.target.simulated,
         "predicted": info.prediction is not None,
         "ended": info.ended,

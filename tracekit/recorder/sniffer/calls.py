@@ -58,7 +58,7 @@ class CallQueue:
 
     def begin(self, url: bytes, start_ns: int) -> Capture | None:
         """The capture to fill for a POST, if it is to be recorded. It must then be given to `finish` or `drop`."""
-        path = url.partition(b"?")[0].decode("latin-1")
+        path, _, query = url.decode("latin-1").partition("?")
         api = api_at(path)
         if start_ns >= self.until_ns:
             self.has_refused |= api is not None
@@ -66,7 +66,7 @@ class CallQueue:
         if api is None:
             self.unrecorded.count(path)
             return None
-        capture, number = Capture(api.name, start_ns), list[int]()
+        capture, number = Capture(api.name, start_ns, query=query), list[int]()
         self._open[id(capture)] = number
         heappush(self._events, _Event(start_ns, next(self._order), None, number))
         return capture

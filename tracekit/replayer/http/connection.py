@@ -371,7 +371,7 @@ class Connection:
         self._watch(self._poller.bulk if chunks_left > _LAST_FEW else self._poller.urgent, self._events)
 
     def _finish(self, exchange: Exchange, at_ns: int) -> None:
-        self.exchange = None
+        self.exchange, self._may_hold = None, 0
         self.replies += 1
         self.streamed = bool(exchange.body and exchange.body.streamed)
         exchange.end(at_ns, self._read_ns, None)

@@ -7,12 +7,12 @@ import ssl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl
 
 import orjson
 from msgspec.structs import replace
 
 from tracekit.common.errors import InputError, TracekitError
+from tracekit.common.secrets import SECRET_NAME, query_pairs
 from tracekit.replayer.http.transport import tls_context
 from tracekit.replayer.options import ReplayOptions
 from tracekit.replayer.plan import Endpoint, MetricsSource
@@ -20,7 +20,6 @@ from tracekit.wire.profiles import PROFILES, Profile, recognise
 from tracekit.wire.urls import Url, basic_credentials, by_name, parse_url, proxy_for
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 _CONNECT_S = 10
 
@@ -93,14 +92,14 @@ class Target:
     def secrets(self) -> list[str]:
         """Longest first. Any long value may be a secret; a short one is hidden only if its name says so."""
         named = [("key", self._key or ""), *self._headers.items()]
-        named += [pair for pair in _strings(self.extra_body) if _SECRET_NAME.search(pair[0])]
+        named += [pair for pair in _strings(self.extra_body) if SECRET_NAME.search(pair[0])]
         servers = [*self.urls, *(url for urls in self.named_urls.values() for url in urls)]
         for url in [*servers, *self._metrics_urls, *filter(None, map(proxy_for, servers))]:
-            named += [*parse_qsl(url.query), *(pair.partition("=")[::2] for pair in url.query.split("&"))]
+            named += query_pairs(url.query)
             if url.userinfo:
                 user, _, password = url.userinfo.partition(":")
                 named += [("password", password or user), ("password", basic_credentials(url.userinfo))]
-        values = {value for name, value in named if len(value) >= (4 if _SECRET_NAME.search(name) else 12)}
+        values = {value for name, value in named if len(value) >= (4 if SECRET_NAME.search(name) else 12)}
         values |= {token for value in values if len(token := value.partition(" ")[2]) >= 4 and " " not in token}
         return sorted(values | {orjson.dumps(value).decode()[1:-1] for value in values}, key=len, reverse=True)
 

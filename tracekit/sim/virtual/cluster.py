@@ -14,6 +14,7 @@ from tracekit.replayer.worker.prefixes import prefix_of, reply_key
 from tracekit.replayer.worker.router import Router
 from tracekit.replayer.worker.schedule import NEVER, Family, Schedule, Task
 from tracekit.run.options import RouterName
+from tracekit.sim.batches import batch_ns
 from tracekit.sim.engine import Engine
 from tracekit.sim.spec import EngineSpec, StepCost
 from tracekit.sim.virtual.request import VirtualRequest
@@ -145,10 +146,10 @@ class Cluster:
         return {"id": self._id_of(task.row), "url": name, "replica": name, "model": model, "worker": 0}
 
     def _send_elsewhere(self, task: Task) -> None:
-        """An embedding or a rerank is another server's work, and takes as long as it was recorded to."""
+        """An embedding or a rerank is another server's work, and takes its recorded time or the simulator's."""
         request = VirtualRequest(task.row.input_tokens or 0, 0, task=task, sent_ns=self._now_ns)
         self._in_flight[request] = None
-        self._at(self._now_ns + (task.row.duration_ns or 0), self._end, request)
+        self._at(self._now_ns + (task.row.duration_ns or batch_ns(request.prompt_tokens)), self._end, request)
 
     def _replica_of(self, request: VirtualRequest) -> VirtualReplica:
         return self.replicas[request.task.server or 0]

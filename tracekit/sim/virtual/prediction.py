@@ -132,6 +132,8 @@ def _beyond_the_fit(twin: Twin, steps: pl.DataFrame, simulation: Simulation) -> 
 
 def _assumed(twin: Twin, spec: EngineSpec, simulation: Simulation, slow: Simulation) -> Iterator[str]:
     """What the fit could not see, where this load depends on it."""
+    if simulation.steps.is_empty():
+        yield "No request reached the engine. The twin does not model the servers of embeddings and reranking."
     if twin.sources.get("prefill_first") == "assumed" and (simulation.steps["decodes"] > 1).any():
         yield "The fit never saw a prefill while others were decoding, so it does not know whether they wait for it."
     hit_ratio = _hit_ratio(simulation)
