@@ -118,3 +118,9 @@ def test_a_server_for_chat_alone_gets_the_rest_and_the_run_says_so(tmp_path):
         run, report = replayed(generate("rag", sessions=2, output_tokens=2)[0], tmp_path / "run", url=server.url)
     assert run.select("api", "status").rows() == [("chat", "ok")] * 2
     assert "2 rerank requests (--url rerank=URL sends those)" in str(report.to_dict()["notes"])
+
+
+def test_embeddings_do_not_keep_the_workload_from_being_judged(tmp_path, sim_url):
+    trace = tracekit.record(tmp_path / "rag.parquet", workload="rag", sessions=3, output_tokens=5)
+    report = tracekit.replay(trace, url=sim_url, speed="max", output=tmp_path / "run")
+    assert report.figures["verdict"]["workload"] == "faithful"

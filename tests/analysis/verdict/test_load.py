@@ -328,3 +328,12 @@ def test_a_rare_model_whose_requests_were_not_timed_is_not_steady(harm):
     harmed = harms.LOSSES[harm](rows, (rows["model"] == "large") & (rows["id"] % 5 > 0))
     assert judge_load(rows).verdict == "overloaded"
     assert judge_load(harmed).verdict != "steady"
+
+
+def test_health_checks_of_one_token_do_not_make_every_reply_overdue():
+    due = np.arange(200) / 2
+    is_check = (due < 2) | (np.arange(200) % 10 == 0)
+    tokens = np.where(is_check, 1, 100)
+    rows = requests(due, due + 0.05, due + 0.0501 + (tokens - 1) * 0.05, output_tokens=tokens, output_chunks=tokens)
+    load = judge_load(rows)
+    assert (load.verdict, load.episodes) == ("steady", [])

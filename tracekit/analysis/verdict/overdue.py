@@ -98,10 +98,13 @@ def _phases(requests: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_allowances(rows: pl.DataFrame) -> pl.DataFrame:
-    rows, took = rows.sort("start", "id"), pl.col("end") - pl.col("start")
+    rows = rows.sort("start", "id").with_columns(later_tokens=pl.col("reply") - 1)
+    took = pl.col("end") - pl.col("start")
+    # A reply of one token, such as a health check's, ends at once and says nothing of the time for a token.
+    decoding = pl.when(pl.col("later_tokens") > 0).then(took - pl.col("wait"))
     return rows.with_columns(
         allowed_wait=_allowance(rows, pl.col("wait"), "prompt"),
-        allowed_rest=_allowance(rows, took - pl.col("wait"), "reply"),
+        allowed_rest=_allowance(rows, decoding, "later_tokens"),
         allowed=_allowance(rows, took, "prompt", "reply"),
     )
 

@@ -72,7 +72,7 @@ class _Totals:
 
 
 def judge_workload(requests: pl.DataFrame, info: RunInfo) -> WorkloadVerdict:
-    measured = requests.filter("measured")
+    measured = metrics.without_batches(requests.filter("measured"))
     ok = measured.filter(metrics.is_ok())
     prompts, replies = _totals(ok, _PROMPT, _TRACED_PROMPT), _totals(ok, _REPLY, _TRACED_REPLY)
     # An estimate has to be far off before it shows a short reply.
