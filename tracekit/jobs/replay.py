@@ -213,7 +213,7 @@ class _Job:
             with self._watching(interrupts) as watch:
                 return twin.run(self.trace_info, folder, new_parent, interrupts, watch)
         chunks_per_s = expected_chunks_per_s(self.survey, options, len(self.target.urls))
-        workers = start_workers(worker_count(options, chunks_per_s, self.say))
+        workers = start_workers(worker_count(options, chunks_per_s, self.say, (url.host for url in self.target.urls)))
         if len(workers) > 1 and options.router in ("least-loaded", "prefix"):
             self.say(f"Each of the {len(workers)} workers routes on its own. For one router, use --workers 1.")
         setup = prepare(options, self.target, self.survey, self.say)

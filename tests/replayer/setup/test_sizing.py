@@ -36,7 +36,14 @@ def test_the_chunk_rate_is_that_of_the_peak_at_the_speed_asked_for():
 def test_the_number_of_workers(monkeypatch, options, chunks_per_s, idle, count, warns):
     monkeypatch.setattr(sizing, "idle_cores", lambda: idle)
     said = []
-    assert (sizing.worker_count(ReplayOptions(**options), chunks_per_s, said.append), bool(said)) == (count, warns)
+    found = sizing.worker_count(ReplayOptions(**options), chunks_per_s, said.append, ["gpu-1"])
+    assert (found, bool(said)) == (count, warns)
+
+
+@pytest.mark.parametrize(("idle", "count"), [(2, 1), (3, 2), (16, 4)])
+def test_a_server_on_this_machine_is_left_a_core(monkeypatch, idle, count):
+    monkeypatch.setattr(sizing, "idle_cores", lambda: idle)
+    assert sizing.worker_count(ReplayOptions(), 100_000, lambda _: None, ["127.0.0.1"]) == count
 
 
 def test_a_containers_limit_is_the_lowest_above_it_in_either_version_of_cgroups(tmp_path):

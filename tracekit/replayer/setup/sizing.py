@@ -1,7 +1,7 @@
 """How many workers a replay needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import polars as pl
 
@@ -34,13 +34,15 @@ def expected_chunks_per_s(survey: Survey, options: ReplayOptions, servers: int) 
     return peak / (min(lap_s, _PEAK_S) if options.loop and lap_s else _PEAK_S)
 
 
-def worker_count(options: ReplayOptions, chunks_per_s: float, say: Callable[[str], None]) -> int:
+def worker_count(options: ReplayOptions, chunks_per_s: float, say: Callable[[str], None], hosts: Iterable[str]) -> int:
     """The number that --workers gives, or for `auto` as many as the load needs and there are idle cores for."""
     needed = math.ceil(chunks_per_s / WORKER_CHUNKS_PER_S)
     wanted = options.worker_count or min(max(needed, 1), options.most_workers)
     if options.ray or (wanted == 1 and needed <= 1):
         return wanted
-    cores = _cores(wanted)
+    # A server on this machine is idle now, and will need a core once the load comes.
+    for_the_server = any(host in ("localhost", "::1") or host.startswith("127.") for host in hosts)
+    cores = max(_cores(wanted + for_the_server) - for_the_server, 1)
     count = options.worker_count or min(wanted, cores)
     if min(count, cores) < needed:
         lack = f"{count} will run" if count < min(needed, cores) else f"this machine has idle cores for {cores}"
