@@ -17,7 +17,13 @@ def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def examples():
+    """All the pages together take over a minute, so only CI runs more than the README."""
+    for page in filter(blocks, PAGES):
+        yield pytest.param(page, id=page.name, marks=[] if page.parent == ROOT else [pytest.mark.rig])
+
+
+@pytest.mark.parametrize("page", list(examples()))
 def test_the_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "traces", tmp_path / "traces")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

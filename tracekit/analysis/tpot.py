@@ -92,6 +92,7 @@ def _read_streams(requests: pl.DataFrame, chunks: pl.LazyFrame) -> pl.DataFrame:
     is_first = at_ns < pl.col("start_ns") + _TOGETHER_NS
     if requests.is_empty():
         chunks = chunks.clear()  # as for most runs, which are then spared a second reading of the log
+    chunks = chunks.filter(pl.col("id").is_in(requests["id"].implode()))  # so that other rows' text is not decoded
     streams = chunks.join(requests.lazy().select("id", "start_ns", "hidden_tokens"), on="id").group_by("id")
     return streams.agg(
         timed_chunks=is_timed.sum(),

@@ -17,7 +17,7 @@ from tracekit.analysis.slo import Slo
 from tracekit.common.errors import InputError
 from tracekit.run.read import Run
 
-_JUDGED_RUNS = 60  # of many, the latest. Their verdicts take twice as long as all the rest of a row
+_JUDGED_RUNS = 30  # of many, the latest. Their verdicts take twice as long as all the rest of a row
 _MOST_THREADS = 4  # each holds one run's requests, and beyond this they only wait for the interpreter
 
 
