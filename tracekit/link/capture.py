@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from tracekit.common.jsonio import loads
-from tracekit.common.secrets import SECRET_NAME
 from tracekit.link.call import Call
 from tracekit.link.replies import RecordedReply, decoded
 from tracekit.trace.schema import FEATURE_HEADERS
@@ -16,6 +15,8 @@ from tracekit.wire.apis import APIS
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-litellm-session-id", "x-session-id")
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "thread_id")
 _PARENT_AGENT_HEADERS = ("x-claude-code-parent-agent-id", "x-codex-parent-thread-id")
+# Narrower than the names whose values are hidden, since x-design-session-id does name a session.
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password|credential")
 _TRACEPARENT = re.compile(r"\s*[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
 
@@ -97,11 +98,11 @@ def to_call(capture: Capture, session_header: str | None = None, timed: Recorded
 
 def _session(headers: Mapping[str, str], own_header: str | None) -> str | None:
     if own_header and (value := headers.get(own_header.lower())):
-        if SECRET_NAME.search(own_header.lower()):
+        if _SECRET_HEADER.search(own_header.lower()):
             return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
         return value
     vendors = [name for name in headers if name.startswith("x-") and name.endswith("-session-id")]
-    own = [name for name in vendors if "parent" not in name and not SECRET_NAME.search(name)]
+    own = [name for name in vendors if "parent" not in name and not _SECRET_HEADER.search(name)]
     return _first(headers, [*_SESSION_HEADERS, *own])
 
 
