@@ -9,10 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracekit
+from tests.link.linking import link_calls
 from tests.link.population import Population
 from tracekit.content.blocks import BlockEncoder
 from tracekit.content.cache import IdealCache
-from tracekit.link.linker import Call, link_calls
+from tracekit.link.linker import Call
 from tracekit.trace.history import blocks_of, conversation
 from tracekit.trace.read import read_trace
 from tracekit.trace.write import write_trace

@@ -4,8 +4,9 @@ import polars as pl
 import pytest
 
 import tracekit
+from tests.link.linking import link_calls
 from tracekit import InputError
-from tracekit.link.linker import Call, link_calls
+from tracekit.link.linker import Call
 
 ASK, ANSWER = {"role": "user", "content": "Name a river. " * 9}, {"role": "assistant", "content": "The Danube."}
 LENGTHS = pl.DataFrame(

@@ -5,11 +5,12 @@ import json
 
 import pytest
 
+from tests.link.linking import link_calls
 from tests.link.population import SECOND, Population, score
 from tests.link.test_link import LONG, TASK, at, bot, calling, link, prompts, trace_of, user
 from tracekit.common.scratch import Scratch
 from tracekit.link.capture import Capture, to_call
-from tracekit.link.linker import Linker, link_calls
+from tracekit.link.linker import Linker
 
 SPAWN, WAIT = calling(json.dumps({"task": TASK}), "call_spawn_0123"), calling("{}", "call_wait_01234")
 

@@ -2,13 +2,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.link.linking import link_calls
 from tests.link.population import Population
 from tests.link.test_link import any_traffic, bot, prompts, user
 from tests.link.test_scratch import recorded
 from tracekit.common.errors import InputError
 from tracekit.common.scratch import Scratch
 from tracekit.link.journal import Journal, JournalWriter, is_journal, read_journal, start_journal
-from tracekit.link.linker import Linker, link_calls
+from tracekit.link.linker import Linker
 from tracekit.link.seal import seal
 from tracekit.trace.read import read_trace
 

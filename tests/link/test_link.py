@@ -3,11 +3,12 @@ import random
 
 import pytest
 
+from tests.link.linking import link_calls
 from tests.link.population import SECOND, Population, score
 from tracekit.common.scratch import Scratch
 from tracekit.content.blocks import BlockEncoder
 from tracekit.link.journal import Journal, JournalWriter, temporary_journal
-from tracekit.link.linker import Call, Linker, link_calls
+from tracekit.link.linker import Call, Linker
 from tracekit.trace.history import conversation
 from tracekit.trace.read import read_trace
 from tracekit.trace.write import write_trace

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tracekit.link.linker import Call, link_calls
+from tests.link.linking import link_calls
+from tracekit.link.linker import Call
 
 MS = 10**6
 RAIN, SNOW = "Why does it rain so much here?", "When does the first snow fall?"

@@ -19,8 +19,6 @@ from contextlib import ExitStack, closing
 from functools import reduce
 from typing import Any
 
-import polars as pl
-
 from tracekit.common.jsonio import loads
 from tracekit.common.limits import MAX_TOKENS
 from tracekit.common.scratch import Scratch
@@ -39,22 +37,17 @@ from tracekit.link.split import SplitCall, split_call
 from tracekit.link.spool import CallSpool
 from tracekit.wire.apis import APIS
 
-__all__ = ["Call", "Linker", "link_calls"]
+__all__ = ["Call", "Linker", "link_on_disk"]
 
 _ANSWERED = ("ok", "cancelled", None)
 # Chat apps have a title written beside a conversation's first turn, and nothing waits for that.
 _ASKS_FOR_TITLE = re.compile(r"(?is).{0,200}\b(title generat|(generate|write|create)\b[^.\n]{0,40}\btitle\b)")
 
 
-def link_calls(calls: Iterable[Call], count_tokens: CountTokens = tokens_by_length) -> pl.DataFrame:
-    """A trace from calls in any order. Ids are their places in order of start, and time begins at the first."""
-    with closing(link_on_disk(calls, count_tokens, set())) as journal:
-        journal.start_at_zero()
-        return journal.frame()
-
-
 def link_on_disk(calls: Iterable[Call], count_tokens: CountTokens, credentials: set[str]) -> Journal:
-    """The same as a temporary journal, on the calls' own clock. Give the calls one by one, and none stays in memory.
+    """A temporary journal of calls in any order, on their own clock. Ids are their places in order of start.
+
+    Give the calls one by one, and none stays in memory.
 
     A call whose body has only a model gives a row of lengths alone. The names of the fields that held credentials,
     which are left out, are added to `credentials`.

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 
 from tests.content.test_anonymize import chats, counted
+from tests.link.linking import link_calls
 from tracekit.analysis.metrics import ideal_hit_ratio
-from tracekit.link.linker import link_calls
 from tracekit.replayer.driver import feed
 from tracekit.replayer.plan import Load
 from tracekit.trace.read import Trace

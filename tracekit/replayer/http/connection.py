@@ -236,7 +236,7 @@ class Connection:
         at_ns, events = self._time_of(stamp) if stamp else _NO_STAMP, data.count(b"\n\n")
         is_one_event = events == 1 and data.endswith(b"\n\n\r\n")
         blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns, size, events)
-        if self._is_stamp_from_before_a_step(at_ns, read_ns):
+        if self._has_just_stepped_back(at_ns, read_ns):
             at_ns, blind_ns = _NO_STAMP, max(blind_ns, read_ns - at_ns)
         self.catch_up()
         self._read_ns = read_ns
@@ -258,7 +258,7 @@ class Connection:
         stale = self.replies and not self._bytes
         self.abort(fault_of(error, "stale_connection" if stale else kind), by_client=False)
 
-    def _is_stamp_from_before_a_step(self, at_ns: int, read_ns: int) -> bool:
+    def _has_just_stepped_back(self, at_ns: int, read_ns: int) -> bool:
         """A step back in the midst of a round, before it could be followed, makes a new stamp look old."""
         return read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped()
 
@@ -287,7 +287,7 @@ class Connection:
         events, blinds_ns = held.events_and_blinds()
         reads_ns = np.frombuffer(held.reads_ns, np.int64)
         ats_ns = held.walls_ns() - held.wall_zero_ns
-        has_stepped = held.reads_ns[0] < clock.stepped_ns or self._is_stamp_from_before_a_step(
+        has_stepped = held.reads_ns[0] < clock.stepped_ns or self._has_just_stepped_back(
             int(ats_ns[-1]), held.reads_ns[-1]
         )
         are_in_order = self._earliest_ns <= ats_ns[0] and (ats_ns[:-1] <= ats_ns[1:]).all()
