@@ -52,7 +52,8 @@ def only_reading(rate, folder):
     for connection in connections:
         connection.close()
     chunks = server.truth()["tokens"].sum()
-    assert chunks == sent * OUTPUT_TOKENS, "the witness did not answer every request"
+    if chunks < sent * OUTPUT_TOKENS:  # the witness fell behind, so a connection was still busy at its next turn
+        return {"held": False}
     # The headers of each reply come in a read of their own.
     shared = max(1 - (reads - sent) / chunks, 0)
     return {"shared_stamps_%": 100 * shared, "held": shared <= 0.01}

@@ -39,6 +39,7 @@ class WorkerCounts(msgspec.Struct, tag=True):
     """Counts since the start, and samples since the last message."""
 
     in_flight: int = 0
+    undecoded: int = 0  # done, and not yet known to be ok or failed
     ok: int = 0
     failed: int = 0
     done: int = 0

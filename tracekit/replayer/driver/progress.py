@@ -15,7 +15,7 @@ _LEAST_FOR_A_RATE = 20
 
 @dataclass(frozen=True)
 class Progress:
-    """The folder can be read during the run, and is at most 2 s behind."""
+    """The folder can be read during the run, and is at most 2 s behind while the workers have time to spare."""
 
     folder: Path
     elapsed_ns: int
@@ -54,9 +54,9 @@ class Tracker:
         self._lateness_ns += tally.lateness_ns
 
     def at(self, now_ns: int) -> Progress:
-        done, ok, failed, in_flight = (
+        done, ok, failed, in_flight, undecoded = (
             sum(getattr(tally, name) for tally in self._tallies.values())
-            for name in ("done", "ok", "failed", "in_flight")
+            for name in ("done", "ok", "failed", "in_flight", "undecoded")
         )
         history = self._history
         history.append((now_ns, ok, failed))
@@ -66,12 +66,12 @@ class Tracker:
             and ok + failed - sum(history[1][1:]) >= _LEAST_FOR_A_RATE
         ):
             history.popleft()
-        # Failures end sooner than successes, so what is in flight counts as going well.
+        # Failures end sooner than successes, so what is in flight or not yet decoded counts as going well.
         new_failed, new_ended = failed - history[0][2], ok + failed - sum(history[0][1:])
         lateness = sorted(self._lateness_ns)
         return Progress(
             *(self._folder, max(now_ns, 0), self._total, done, ok, failed, in_flight),
             statistics.median(self._ttft_ns) if self._ttft_ns else None,
             lateness[len(lateness) * 99 // 100] if lateness else None,
-            new_failed / (new_ended + in_flight) if new_ended >= _LEAST_FOR_A_RATE else None,
+            new_failed / (new_ended + in_flight + undecoded) if new_ended >= _LEAST_FOR_A_RATE else None,
         )

@@ -20,8 +20,12 @@ class Client:
         self.clock, self.poller = clock, Poller(clock)
         # For the caller to read and clear.
         self.started: list[Exchange] = []
+        self.over: list[Exchange] = []  # their last bytes have come, and they will be in `ended` once decoded
         self.ended: list[Exchange] = []
-        self.pools = [Pool(endpoint, self.poller, self.started.append, self.ended.append) for endpoint in endpoints]
+        self.pools = [
+            Pool(endpoint, self.poller, self.started.append, self.over.append, self.ended.append)
+            for endpoint in endpoints
+        ]
         self._deadlines, self._chunk_columns = deadlines, chunk_columns
         self._soonest_ns = min(deadlines.silence_ns, deadlines.total_ns)
         self._sweep_ns = NEVER

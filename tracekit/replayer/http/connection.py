@@ -1,53 +1,46 @@
 """HTTP/1.1 over one transport. This is the hot path: `_read` runs once for every chunk."""
 
 import socket
-import struct
-from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from time import monotonic_ns
 from typing import Protocol
 
-import httptools
-import numpy as np
-
 from tracekit.common.limits import MAX_BODY_BYTES
 from tracekit.common.units import MS, SECOND, US
+from tracekit.replayer.http.backlog import DecodingBacklog
+from tracekit.replayer.http.decoder import ReplyDecoder
 from tracekit.replayer.http.exchange import HUNG_UP, Exchange
-from tracekit.replayer.http.held import EVENT_END, HeldReads, by_read
+from tracekit.replayer.http.held import EVENT_END, NO_STAMP, TIMESPEC, HeldReads, Read
 from tracekit.replayer.http.poller import READ, WRITE, Lane, Poller
-from tracekit.replayer.http.response import ResponseParser
 from tracekit.replayer.http.transport import Transport, fault_of
 from tracekit.replayer.plan import Endpoint
 from tracekit.replayer.worker.schedule import NEVER
 from tracekit.run.timing import Fault
-from tracekit.wire.body import BodyReader
 from tracekit.wire.reply import Reply
-from tracekit.wire.sse import EventTooLargeError
 
 _LAST_EVENT_END = EVENT_END + b"\r\n"  # of a JSON event that ends a chunk of HTTP
-_MAX_HEAD_BYTES = 1 << 20
-_MOST_HELD = 100  # reads of one stream, so that decoding them is a short step
+_DONE_END, _LAST_CHUNK = b"data: [DONE]\n\n\r\n", b"0\r\n\r\n"
+_NEWLINE, _SIZE_LINE_BYTES = 10, 8  # a chunk of HTTP begins with a line of at most this many bytes
+_MOST_HELD = 100  # reads in one batch, so that decoding it is a short step
 _LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
 _HANDSHAKE_NS = 1500 * US  # a step of a TLS handshake takes this long, so it waits for such a gap between sends
 _HANDSHAKE_PATIENCE_NS = 100 * MS  # and goes ahead if none comes
 _FULL_BYTES = 32 << 10  # so much unread may have closed TCP's window
 _UNATTENDED_NS = 20 * MS  # a window that was closed for longer has slowed the server
 _OLD_STAMP_NS = 250 * US  # an older stamp may come from a wall clock that has stepped back
-_NO_STAMP = NEVER
-_UNREADABLE = (httptools.HttpParserError, httptools.HttpParserUpgrade, EventTooLargeError)
-_TIMESPEC = struct.Struct("qq")
-_STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
+_STAMP_SPACE = socket.CMSG_SPACE(TIMESPEC.size)
 
 
 class ConnectionOwner(Protocol):
     """Is told what becomes of a connection and its exchange."""
 
     kernel_stamps: bool
-    holding: deque[tuple[int, "Connection"]]  # those with reads to decode, and since when
+    backlog: DecodingBacklog
+    first_token: Callable[[Exchange], None]
+    over: Callable[[Exchange], None]
 
     def opened(self, connection: "Connection") -> None: ...
-    def first_token(self, exchange: Exchange) -> None: ...
+    def handed_over(self, decoder: ReplyDecoder) -> None: ...
     def ended(self, exchange: Exchange) -> None: ...
     def freed(self, connection: "Connection") -> None: ...
     def lost(self, connection: "Connection", *, by_server: bool) -> None: ...
@@ -55,9 +48,9 @@ class ConnectionOwner(Protocol):
 
 class Connection:
     __slots__ = (
-        *("_buffers", "_bytes", "_clock", "_decrypt", "_earliest_ns", "_events", "_fd", "_has_output", "_held"),
-        *("_is_tls", "_lane", "_may_hold", "_opened_ns", "_opening", "_owner", "_poller", "_read_ns", "_receive"),
-        *("_segment_bytes", "_segments", "_transport", "closed", "exchange", "replies", "response", "streamed"),
+        *("_buffers", "_chunks_beyond", "_clock", "_decoder", "_decrypt", "_endpoint", "_events", "_fd", "_has_output"),
+        *("_held", "_lane", "_may_hold", "_may_wait", "_opened_ns", "_opening", "_owner", "_poller", "_read_ns"),
+        *("_receive", "_segment_bytes", "_segments", "_transport", "closed", "exchange", "replies", "streamed"),
     )
 
     def __init__(self, endpoint: Endpoint, poller: Poller, owner: ConnectionOwner) -> None:
@@ -65,39 +58,42 @@ class Connection:
         self.exchange: Exchange | None = None
         self.replies = 0
         self.streamed = self.closed = False
-        self._owner, self._poller, self._clock = owner, poller, poller.clock
+        self._endpoint, self._owner, self._poller, self._clock = endpoint, owner, poller, poller.clock
 
         self._transport = Transport(endpoint)
         self._receive, self._fd = self._transport.socket.recvmsg_into, self._transport.socket.fileno()
         self._opening: Generator[None, None, None] | None = self._transport.open()
-        self._is_tls = endpoint.url.scheme == "https"
         self._decrypt: Callable[[memoryview], tuple[bytes, bool]] | None = None
         self._buffers = poller.buffers
         self._segment_bytes = len(self._buffers[0])
         self._segments = 0  # the fewest TCP segments that can have carried what was read
 
-        self.response = ResponseParser(endpoint.replica_header)
-        self._opened_ns = self._earliest_ns = self._read_ns = self._clock.now()
-        self._bytes = 0  # of this reply
+        self._decoder: ReplyDecoder | None = None  # until the last bytes of its reply have been read
+        self._opened_ns = self._read_ns = self._clock.now()
         self._has_output = False
+        self._may_wait = False  # even the end of this reply need not be decoded at once
         self._held: HeldReads | None = None
-        self._may_hold = 0  # more events that can wait to be decoded
+        self._may_hold = self._chunks_beyond = 0  # of the chunks to come: those that fit this batch, and the rest
 
         self._lane, self._events = poller.urgent, READ | WRITE
         poller.handlers[self._fd] = self
         self._lane.epoll.register(self._fd, self._events)
+
+    @property
+    def is_between_replies(self) -> bool:
+        return self._decoder is None
 
     def send(self, exchange: Exchange) -> None:
         """Send now, or as soon as the connection is open."""
         self.exchange = exchange
         if self._opening:
             return
-        self.response.expect_response()
-        self._bytes, self._has_output = 0, False
         self._transport.queue(exchange.request.head, exchange.request.body)
         exchange.request.body = b""
-        exchange.sent_ns = self._earliest_ns = self._read_ns = self._clock.now()
+        exchange.sent_ns = self._read_ns = self._clock.now()
         self._write()
+        self._decoder = ReplyDecoder(exchange, self._endpoint.replica_header, exchange.sent_ns)
+        self._has_output = False
 
     def on_ready(self, events: int) -> None:
         if self._opening:
@@ -126,29 +122,32 @@ class Connection:
         self._lane.epoll.unregister(self._fd)
         del self._poller.handlers[self._fd]
         self._transport.socket.close()
-        self.response.close()
-        self._opening = None
-        if exchange := self.exchange:
-            self.exchange, now_ns = None, self._clock.now()
+        exchange, decoder, now_ns = self.exchange, self._decoder, self._clock.now()
+        self.exchange = self._decoder = self._opening = None
+        if decoder:
+            decoder.response.close()
+        if exchange:
             exchange.end(now_ns, now_ns, fault, by_client=by_client)
             self._owner.ended(exchange)
         self._owner.lost(self, by_server=not by_client)
 
     def catch_up(self) -> None:
         """Decode all that has been read."""
-        held, self._held, self._may_hold = self._held, None, 0
-        if held and self.exchange:
-            try:
-                self._take_held(self.exchange, held)
-            except _UNREADABLE as error:
-                self._give_up(error, bytes(held.data[-80:]))
+        while self.decode_some():
+            pass
 
-    def _give_up(self, error: Exception, data: bytes) -> None:
-        if isinstance(error, EventTooLargeError):
-            self.abort(("too_large", str(error)))
-        else:
-            self._salvage(self._read_ns)
-            self.abort(("bad_http", f"{error}: {data[:80]!r}"))
+    def decode_some(self) -> bool:
+        """Tells whether more is left."""
+        decoder = self._decoder
+        if decoder is None:
+            return False
+        if not decoder.queue:
+            self._close_batch(decoder)
+        if decoder.queue:
+            decoder.step()
+            if not (decoder.queue or self._held) or decoder.fault:
+                self._follow(decoder)
+        return bool(decoder.queue or self._held)
 
     def _watch(self, lane: Lane, events: int) -> None:
         if lane is not self._lane:
@@ -161,7 +160,11 @@ class Connection:
     def _keep_opening(self, opening: Generator[None, None, None]) -> None:
         now_ns = self._clock.now()
         is_send_near = self._poller.next_send_ns < now_ns + _HANDSHAKE_NS
-        can_wait = self._is_tls and not self.exchange and now_ns < self._opened_ns + _HANDSHAKE_PATIENCE_NS
+        can_wait = (
+            self._endpoint.url.scheme == "https"
+            and not self.exchange
+            and now_ns < self._opened_ns + _HANDSHAKE_PATIENCE_NS
+        )
         if is_send_near and can_wait:
             return
         try:
@@ -206,9 +209,10 @@ class Connection:
 
         # A stamp is of no use if the wall clock has stepped since it may have been made.
         stamp = ancillary[0][2] if ancillary and self._lane.quiet_ns > self._clock.stepped_ns else None
-        events = data.count(EVENT_END)
+        is_one_line = data.find(_NEWLINE, _SIZE_LINE_BYTES) == len(data) - 4  # four times as quick as counting
+        events = 1 if is_one_line else data.count(EVENT_END)
         if stamp and events <= self._may_hold and data[-5:] == _LAST_EVENT_END:
-            held = self._held or self._begin_holding(read_ns)
+            held = self._held or self._begin_batch(read_ns)
             if events > 1:
                 held.crowded[len(held.reads_ns)] = events, self._blind_ns(self._time_of(stamp), read_ns, size, events)
             held.data += data
@@ -219,122 +223,95 @@ class Connection:
         elif data:
             if self.exchange and not ancillary:
                 self._owner.kernel_stamps = False
-            self._take_now(data, stamp, read_ns, size)
+            self._take(self._as_read(data, stamp, read_ns, size), events)
         if is_over:
             self._lost(ConnectionError("the server closed the connection"), "closed")
 
-    def _begin_holding(self, read_ns: int) -> HeldReads:
-        self._held = HeldReads(self._clock.wall_zero_ns)
-        self._owner.holding.append((read_ns, self))
+    def _begin_batch(self, read_ns: int) -> HeldReads:
+        self._held = HeldReads(self._clock)
+        self._owner.backlog.add_stream(self, read_ns, is_needed=not self._may_wait)
         return self._held
 
+    def _close_batch(self, decoder: ReplyDecoder) -> None:
+        if held := self._held:
+            self._held = None
+            held.close(self._clock)
+            decoder.size += len(held.data)
+            decoder.queue.append(held)
+            if self._may_wait and self._poller.is_behind(self._read_ns):
+                held.pack()
+
     def _time_of(self, stamp: bytes) -> int:
-        seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+        seconds, nanoseconds = TIMESPEC.unpack(stamp)
         return int(seconds * SECOND + nanoseconds - self._clock.wall_zero_ns)
 
-    def _take_now(self, data: bytes, stamp: bytes | None, read_ns: int, size: int) -> None:
-        at_ns, events = self._time_of(stamp) if stamp else _NO_STAMP, data.count(b"\n\n")
+    def _as_read(self, data: bytes, stamp: bytes | None, read_ns: int, size: int) -> Read:
+        at_ns, events = self._time_of(stamp) if stamp else NO_STAMP, data.count(b"\n\n")
         is_one_event = events == 1 and data.endswith(b"\n\n\r\n")
         blind_ns = 0 if is_one_event and at_ns <= read_ns else self._blind_ns(at_ns, read_ns, size, events)
-        if self._has_just_stepped_back(at_ns, read_ns):
-            at_ns, blind_ns = _NO_STAMP, max(blind_ns, read_ns - at_ns)
-        self.catch_up()
         self._read_ns = read_ns
-        if self.closed:
+        # A step back in the midst of a round, before it could be followed, makes a new stamp look old.
+        if read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped():
+            return Read(data, NO_STAMP, read_ns, max(blind_ns, read_ns - at_ns))
+        return Read(data, at_ns, read_ns, blind_ns)
+
+    def _take(self, read: Read, events: int) -> None:
+        """A read that no batch holds."""
+        decoder = self._decoder
+        if decoder is None:
+            self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
             return
-        try:
-            if self.exchange:
-                self._take(self.exchange, data, at_ns, blind_ns)
-            elif self.response.is_whole or not self.replies:
-                self.abort(("early_reply", "the server spoke before it was asked"), by_client=False)
-            else:  # the reply's last event has been seen, and these are the bytes that close it
-                self.response.parse(data)
-                if self.response.is_whole:
-                    self._owner.freed(self)
-        except _UNREADABLE as error:
-            self._give_up(error, data)
-
-    def _lost(self, error: OSError, kind: str) -> None:
-        stale = self.replies and not self._bytes
-        self.abort(fault_of(error, "stale_connection" if stale else kind), by_client=False)
-
-    def _has_just_stepped_back(self, at_ns: int, read_ns: int) -> bool:
-        """A step back in the midst of a round, before it could be followed, makes a new stamp look old."""
-        return read_ns - at_ns > _OLD_STAMP_NS and self._clock.has_stepped()
-
-    def _salvage(self, read_ns: int) -> None:
-        """Log the events that came before the fault. Which read held each is not known, so their times are in doubt."""
-        if (exchange := self.exchange) and exchange.body:
-            with suppress(EventTooLargeError):
-                chunks = exchange.body.feed(b"".join(self.response.take_pieces()))
-                exchange.take_read(chunks, read_ns, read_ns, read_ns - self._earliest_ns, stamped=False)
-
-    def _take(self, exchange: Exchange, data: bytes, at_ns: int, blind_ns: int) -> None:
-        if not self._bytes and self._opened_ns <= at_ns < self._earliest_ns:
+        if not decoder.size and self._opened_ns <= read.at_ns < (decoder.exchange.sent_ns or 0):
             self.abort(("early_reply", "the server answered before it was asked"))
             return
-        self._bytes += len(data)
-        pieces = self.response.parse(data)
-        if body := exchange.body or self._begin_body(exchange):
-            self._log_read(exchange, body, b"".join(pieces), at_ns, self._read_ns, blind_ns)
-            self._go_on(exchange, body, self._earliest_ns if body.reply.done or self.response.is_whole else None)
-
-    def _take_held(self, exchange: Exchange, held: HeldReads) -> None:
-        assert exchange.body
-        body, clock, end_ns = exchange.body, self._clock, None
-        self._bytes += len(held.data)
-        pieces = self.response.parse(held.data)
-        events, blinds_ns = held.events_and_blinds()
-        reads_ns = np.frombuffer(held.reads_ns, np.int64)
-        ats_ns = held.walls_ns() - held.wall_zero_ns
-        has_stepped = held.reads_ns[0] < clock.stepped_ns or self._has_just_stepped_back(
-            int(ats_ns[-1]), held.reads_ns[-1]
-        )
-        are_in_order = self._earliest_ns <= ats_ns[0] and (ats_ns[:-1] <= ats_ns[1:]).all()
-        are_sound = not has_stepped and are_in_order and (ats_ns <= reads_ns).all()
-        if are_sound and len(pieces) == sum(events) and (plain := body.feed_plain(pieces)):
-            exchange.take_plain(plain, events, ats_ns.tolist(), held.reads_ns.tolist(), blinds_ns)
-            self._earliest_ns = int(ats_ns[-1])
+        is_listed = bool(decoder.queue or self._held)
+        self._close_batch(decoder)
+        decoder.size += len(read.data)
+        decoder.queue.append(read)
+        if not self._may_wait or decoder.size > MAX_BODY_BYTES:
+            self.catch_up()
+        elif read.data == _LAST_CHUNK or read.data.endswith(b"\r\n" + _LAST_CHUNK):
+            self._say_over(decoder.exchange, read)
+            self._owner.handed_over(decoder)
+            self._end_reply(decoder)
+            self._free()
         else:
-            ats_ns[reads_ns >= clock.stepped_ns] -= clock.wall_zero_ns - held.wall_zero_ns
-            parts = by_read(b"".join(pieces), events)
-            for part, at_ns, read_ns, blind_ns in zip(parts, ats_ns.tolist(), held.reads_ns, blinds_ns, strict=True):
-                if at_ns > read_ns:
-                    blind_ns = read_ns - self._earliest_ns
-                elif has_stepped:
-                    at_ns, blind_ns = _NO_STAMP, max(blind_ns, read_ns - at_ns)
-                self._log_read(exchange, body, part, at_ns, read_ns, blind_ns)
-                if end_ns is None and body.reply.done:
-                    end_ns = self._earliest_ns
-        self._go_on(exchange, body, self._earliest_ns if end_ns is None and self.response.is_whole else end_ns)
+            if read.data.endswith(_DONE_END):
+                self._say_over(decoder.exchange, read)
+            if not is_listed:
+                self._owner.backlog.add_stream(self, read.read_ns, is_needed=False)
+            self._expect(self._may_hold + self._chunks_beyond - events)
 
-    def _log_read(
-        self, exchange: Exchange, body: BodyReader, data: bytes, stamp_ns: int, read_ns: int, blind_ns: int
-    ) -> None:
-        stamped = self._earliest_ns <= stamp_ns <= read_ns
-        self._earliest_ns = stamp_ns if stamped else read_ns
-        exchange.take_read(body.feed(data), self._earliest_ns, read_ns, blind_ns, stamped=stamped)
+    def _say_over(self, exchange: Exchange, read: Read) -> None:
+        if not exchange.end_ns:
+            exchange.end_ns = min(read.at_ns, read.read_ns)
+            self._owner.over(exchange)
 
-    def _go_on(self, exchange: Exchange, body: BodyReader, end_ns: int | None) -> None:
-        if end_ns is not None:
-            self._finish(exchange, end_ns)
-        elif self._bytes > MAX_BODY_BYTES:
-            self.abort(("too_large", f"the reply is larger than {MAX_BODY_BYTES >> 20} MB"))
-        elif body.reply.output_chunks:
-            self._choose_priority(exchange, body.reply)
+    def _lost(self, error: OSError, kind: str) -> None:
+        stale = self.replies and not (self._decoder and self._decoder.size)
+        self.abort(fault_of(error, "stale_connection" if stale else kind), by_client=False)
 
-    def _begin_body(self, exchange: Exchange) -> BodyReader | None:
-        response = self.response
-        if response.status is None:
-            if self._bytes > _MAX_HEAD_BYTES:
-                self.abort(("bad_http", "the reply's headers never end"))
-            return None
-        exchange.http_status, exchange.replica = response.status, response.replica
-        if response.encoding and response.status < 300:
-            self.abort(("compressed", f"the reply is compressed ({response.encoding[:40]}), which hides its timing"))
-            return None
-        exchange.body = BodyReader(exchange.request.api, response.status)
-        return exchange.body
+    def _follow(self, decoder: ReplyDecoder) -> None:
+        """Act on what has been decoded, which is all that has been read."""
+        exchange = self.exchange
+        if decoder.fault:
+            self._held = None
+        if exchange and decoder.end_ns is not None:
+            self._end_reply(decoder)
+            decoder.end_exchange()
+            self._owner.ended(exchange)
+        if decoder.fault:
+            self.abort(decoder.fault)
+        elif decoder.end_ns is None:
+            if exchange and exchange.body and exchange.body.reply.output_chunks:
+                self._choose_priority(decoder, exchange.body.reply)
+        elif decoder.exchange.upload_end_ns is None or (decoder.response.is_whole and not decoder.response.keep_alive):
+            self.close()
+        elif decoder.response.is_whole:
+            decoder.response.close()
+            self._free()
+        else:
+            self._owner.freed(self)
 
     def _blind_ns(self, at_ns: int, read_ns: int, size: int, events: int) -> int:
         """A read's stamp is that of its last bytes. How much earlier can the others have come, unseen?"""
@@ -355,29 +332,34 @@ class Connection:
         if unattended_ns > _UNATTENDED_NS and self.exchange:
             self.exchange.held_up_ns += unattended_ns
 
-    def _choose_priority(self, exchange: Exchange, reply: Reply) -> None:
-        """A stream is urgent until its first token and again near its end."""
+    def _choose_priority(self, decoder: ReplyDecoder, reply: Reply) -> None:
+        exchange, response = decoder.exchange, decoder.response
         request, tokens = exchange.request, reply.output_tokens or reply.output_chunks
         if not self._has_output:
             self._has_output = True
             self._owner.first_token(exchange)
             self._transport.delay_acks()
+            # Only in chunks does a reply's end show without decoding it.
+            can_hand_over = response.is_chunked and response.keep_alive and exchange.upload_end_ns is not None
+            self._may_wait = can_hand_over and not request.is_needed
         if request.hang_up_tokens and tokens >= request.hang_up_tokens:
             self.abort(HUNG_UP)
             return
         tokens_left = (request.hang_up_tokens or request.asked_tokens or NEVER) - tokens
-        chunks_left = tokens_left * reply.output_chunks // tokens
+        self._expect(tokens_left * reply.output_chunks // tokens)
+
+    def _expect(self, chunks_left: int) -> None:
+        """A stream is urgent until its first token and again near its end."""
         self._may_hold = max(min(chunks_left - _LAST_FEW - 1, _MOST_HELD), 0)
+        self._chunks_beyond = chunks_left - self._may_hold
         self._watch(self._poller.bulk if chunks_left > _LAST_FEW else self._poller.urgent, self._events)
 
-    def _finish(self, exchange: Exchange, at_ns: int) -> None:
-        self.exchange, self._may_hold = None, 0
+    def _end_reply(self, decoder: ReplyDecoder) -> None:
+        self.exchange, self._may_hold, self._may_wait = None, 0, False
         self.replies += 1
-        self.streamed = bool(exchange.body and exchange.body.streamed)
-        exchange.end(at_ns, self._read_ns, None)
-        self._owner.ended(exchange)
-        if exchange.upload_end_ns is None:
-            self.close()
-        else:
-            self._watch(self._poller.urgent, READ)
-            self._owner.freed(self)
+        self.streamed = bool(decoder.exchange.body and decoder.exchange.body.streamed)
+        self._watch(self._poller.urgent, READ)
+
+    def _free(self) -> None:
+        self._decoder = None
+        self._owner.freed(self)

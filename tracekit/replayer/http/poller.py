@@ -13,6 +13,7 @@ READ, WRITE = select.POLLIN, select.POLLOUT
 _BATCH = 32
 _NAP_NS = 100 * US
 _OVERSLEEP_NS = 500 * US
+_BEHIND_NS = MS  # with so long a queue of reads, other work makes way
 
 
 class Handler(Protocol):
@@ -81,6 +82,9 @@ class Poller:
             else:
                 self.has_more = True
         self._is_bulk_busy = len(ready) > 1
+
+    def is_behind(self, now_ns: int) -> bool:
+        return now_ns - self.bulk.quiet_ns > _BEHIND_NS
 
     def wait(self, until_ns: int) -> None:
         """Sleep until a socket is ready, or until then."""

@@ -1,10 +1,11 @@
 """The connections to one endpoint. There is no cap: a request that finds none idle opens its own."""
 
-from collections import deque
 from collections.abc import Callable
 
 from tracekit.common.units import MS, SECOND
+from tracekit.replayer.http.backlog import DecodingBacklog
 from tracekit.replayer.http.connection import Connection
+from tracekit.replayer.http.decoder import ReplyDecoder
 from tracekit.replayer.http.exchange import Exchange
 from tracekit.replayer.http.poller import Poller
 from tracekit.replayer.http.transport import fault_of
@@ -13,8 +14,6 @@ from tracekit.replayer.worker.schedule import NEVER
 
 _IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
 _REST_NS = 250 * MS  # a server that closes after a stream has done so by then
-# Reads are decoded after this long. While reading has fallen behind they wait longer, which lets it catch up.
-_HOLD_NS, _PRESSED_HOLD_NS, _BEHIND_NS = 400 * MS, 900 * MS, MS
 _RETRY_NS = 100 * MS  # between attempts to open spare connections to a server that refuses them
 _SPARES = 2  # for requests that come unannounced, when a reply ends
 _OPENING_AT_ONCE = 64  # so that opening ahead of time cannot overflow the server's accept queue
@@ -29,14 +28,16 @@ class Pool:
         endpoint: Endpoint,
         poller: Poller,
         on_first_token: Callable[[Exchange], None],
+        on_over: Callable[[Exchange], None],
         on_end: Callable[[Exchange], None],
     ) -> None:
+        """`on_over` is told of a reply whose last bytes have come, if it has yet to be decoded."""
         self.endpoint, self.poller = endpoint, poller
-        self._on_first_token, self._on_end = on_first_token, on_end
+        self.first_token, self.over, self._on_end = on_first_token, on_over, on_end
         self.expected = 0  # requests that are soon due
         self.kernel_stamps = True
         self.busy: dict[Exchange, Connection] = {}
-        self.holding: deque[tuple[int, Connection]] = deque()
+        self.backlog = DecodingBacklog(on_end)
         # Each with the time it got there, oldest first.
         self._idle: dict[Connection, int] = {}
         self._resting: dict[Connection, int] = {}
@@ -57,25 +58,19 @@ class Pool:
 
     def tend(self, now_ns: int) -> bool:
         """Do one small piece of upkeep, and tell whether there was any."""
-        return self._decode_held(now_ns) | self._tend_connections(now_ns)
+        is_behind = bool(self.busy) and self.poller.is_behind(now_ns)
+        return self.backlog.step(now_ns, is_behind=is_behind) | self._tend_connections(now_ns)
 
     def catch_up(self) -> None:
         """Decode all held reads now."""
-        while self.holding:
-            self.holding.popleft()[1].catch_up()
-
-    def _decode_held(self, now_ns: int) -> bool:
-        hold_ns = _PRESSED_HOLD_NS if now_ns - self.poller.bulk.quiet_ns > _BEHIND_NS else _HOLD_NS
-        if not self.holding or self.holding[0][0] > now_ns - hold_ns:
-            return False
-        self.holding.popleft()[1].catch_up()
-        return True
+        while self.backlog.step(NEVER, is_behind=False):
+            pass
 
     def _tend_connections(self, now_ns: int) -> bool:
         for group, limit_ns in ((self._resting, _REST_NS), (self._idle, _IDLE_NS), (self._opening, _IDLE_NS)):
             oldest = next(iter(group), None)
             if oldest and now_ns - group[oldest] > limit_ns:
-                if group is self._resting and oldest.response.is_whole and oldest.is_still_open():
+                if group is self._resting and oldest.is_between_replies and oldest.is_still_open():
                     self._idle[oldest], self._outlives_streams = group.pop(oldest), True
                 else:
                     oldest.close()
@@ -92,6 +87,8 @@ class Pool:
         return True
 
     def close(self) -> None:
+        """Whole replies that have yet to be decoded are left to `tend`."""
+        self._retry_ns = NEVER
         for connection in [*self.busy.values(), *self._idle, *self._resting, *self._opening]:
             connection.abort(("interrupted", "the run was stopped"))
 
@@ -99,8 +96,9 @@ class Pool:
         del self._opening[connection]
         self._idle[connection] = self.poller.clock.now()
 
-    def first_token(self, exchange: Exchange) -> None:
-        self._on_first_token(exchange)
+    def handed_over(self, decoder: ReplyDecoder) -> None:
+        del self.busy[decoder.exchange]
+        self.backlog.add_whole(decoder)
 
     def ended(self, exchange: Exchange) -> None:
         del self.busy[exchange]
@@ -109,9 +107,7 @@ class Pool:
     def freed(self, connection: Connection) -> None:
         """Its reply has ended, though the last bytes of HTTP may still be on their way."""
         self._resting.pop(connection, None)
-        if connection.response.is_whole and not connection.response.keep_alive:
-            connection.close()
-        elif connection.response.is_whole and (self._outlives_streams or not connection.streamed):
+        if connection.is_between_replies and (self._outlives_streams or not connection.streamed):
             self._idle[connection] = self.poller.clock.now()
         else:
             self._resting[connection] = self.poller.clock.now()

@@ -1,4 +1,4 @@
-"""Parses the HTTP responses of one connection, one after another."""
+"""Parses one HTTP response."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ class ResponseParser:
     """The `on_` names are httptools' callbacks."""
 
     __slots__ = (
-        *("_parser", "_pieces", "_replica_header", "encoding", "is_whole", "keep_alive", "on_body", "replica"),
-        "status",
+        *("_parser", "_pieces", "_replica_header", "encoding", "is_chunked", "is_whole", "keep_alive"),
+        *("on_body", "replica", "status"),
     )
 
     def __init__(self, replica_header: str | None) -> None:
@@ -20,11 +20,7 @@ class ResponseParser:
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: Any = httptools.HttpResponseParser(self)
-        self.keep_alive = False
-        self.expect_response()
-
-    def expect_response(self) -> None:
-        self.is_whole = False
+        self.keep_alive = self.is_chunked = self.is_whole = False
         self.status: int | None = None
         self.encoding = ""  # empty unless it is compressed
         self.replica: str | None = None
@@ -49,14 +45,15 @@ class ResponseParser:
         name = name.lower()
         if name == b"content-encoding" and value.lower() != b"identity":
             self.encoding = value.decode(errors="replace")
+        elif name == b"transfer-encoding":
+            self.is_chunked = value.lower() == b"chunked"
         elif name == self._replica_header:
             self.replica = value[:_MAX_REPLICA_BYTES].decode(errors="replace")
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         if status >= 200:  # 100 Continue is not the answer
-            self.status = status
+            self.status, self.keep_alive = status, self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
         self.is_whole = self.status is not None
-        self.keep_alive = self._parser.should_keep_alive()

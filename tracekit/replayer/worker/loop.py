@@ -43,7 +43,11 @@ class LoopClient(Protocol):
     def take_started(self) -> News:
         """The replies whose first token has come since the last call."""
 
-    def take_ended(self) -> News: ...
+    def take_over(self) -> News:
+        """Replies that have come whole, and of which only `end_ns` is known yet. No later turn needs them."""
+
+    def take_ended(self) -> News:
+        """Each reply once its outcome is known, those that were over too."""
 
     def wait(self, until_ns: int) -> None:
         """Sleep until there may be something to read, or until then."""
@@ -107,6 +111,8 @@ class Loop:
             client.wait(schedule.next_due_ns)
         schedule.stop(now())
         client.close()
+        while not self._do_chores():  # replies may still wait to be decoded
+            self._settle()
         self._settle()
         self._log.finish()
 
@@ -122,16 +128,27 @@ class Loop:
                 schedule.prefilled(task, reply.first_token_ns)
                 tally.ttft_ns.append(reply.first_token_ns - reply.sent_ns)
                 tally.lateness_ns.append(reply.sent_ns - (task.released_ns or 0))
+        for task, reply in self._client.take_over():
+            self._end(task, reply.end_ns, failed=False)
+            tally.undecoded += 1
         ended = self._client.take_ended()
         for task, reply in ended:
-            schedule.ended(task, reply.end_ns, failed=reply.status == "failed")
+            if task.end_ns is None:
+                self._end(task, reply.end_ns, failed=reply.status == "failed")
+            else:
+                tally.undecoded -= 1
         self._send_due()
         for task, reply in ended:
             self._add_to_log(task, reply.columns())
         for task, kind in schedule.skipped:
             skipped = {"status": "skipped", "error_kind": kind, "error": _SKIP_REASONS[kind]}
             self._add_to_log(task, skipped | {"end_ns": task.end_ns, "flagged": False})
+        tally.done += len(schedule.skipped)
         schedule.skipped.clear()
+
+    def _end(self, task: Task, end_ns: int, *, failed: bool) -> None:
+        self._source.tally.done += 1
+        self._schedule.ended(task, end_ns, failed=failed)
 
     def _do_chores(self) -> bool:
         """At least one step of each, and more while there is time. Tells whether none is left."""
@@ -149,7 +166,6 @@ class Loop:
 
     def _add_to_log(self, task: Task, outcome: dict[str, Any]) -> None:
         row, tally = task.row, self._source.tally
-        tally.done += 1
         tally.ok += outcome["status"] == "ok"
         tally.failed += outcome["status"] == "failed"
         self._log.add_request(

@@ -49,6 +49,7 @@ class Request:
     hides_cache: bool = False  # the server says 0 cached tokens here, whatever its cache did
     batch_size: int | None = None  # the texts to embed or rank
     has_own_servers: bool = False  # its model has, so the router has no say
+    is_needed: bool = True  # a later turn may build on its reply, or wait to hear whether it failed
 
 
 def http_head(endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
@@ -129,6 +130,7 @@ class RequestBuilder:
         head = _ended(self._head_for(row, endpoint, api.headers(options)), body)
         request = Request(api, endpoint, head, body, self.id_of(row), model, asked)
         request.hides_cache = api.name in settings.profile.false_cached_zero
+        request.is_needed = task.family.unended > 1 or row.status == "cancelled"
         if row.status == "cancelled":
             request.asked_tokens, request.hang_up_tokens = None, row.output_tokens or None
             request.hang_up_ns = None if row.output_tokens else row.duration_ns

@@ -39,12 +39,20 @@ class HttpSender:
     def poll(self, next_due_ns: int) -> bool:
         self._poller.next_send_ns = next_due_ns
         self._poller.serve()
-        return bool(self._client.ended or self._client.started)
+        return bool(self._client.ended or self._client.over or self._client.started)
 
     def take_started(self) -> News:
         started: News = [(self._tasks[exchange], exchange) for exchange in self._client.started]
         self._client.started.clear()
         return started
+
+    def take_over(self) -> News:
+        over: News = []
+        for exchange in self._client.over:
+            over.append((self._tasks[exchange], exchange))
+            self._tell_router(exchange)
+        self._client.over.clear()
+        return over
 
     def take_ended(self) -> News:
         ended: News = []
@@ -54,8 +62,8 @@ class HttpSender:
                 self._builder.keep_reply(task, exchange.body.reply, exchange.output_tokens or 0)
             if not self._router.keeps_sessions_together:
                 task.response_id = None  # the next turn's server may not have it, so the whole history goes
-            if not exchange.request.has_own_servers:
-                self._router.ended(exchange.request.endpoint)
+            if task.end_ns is None:
+                self._tell_router(exchange)
             ended.append((task, exchange))
         self._client.ended.clear()
         return ended
@@ -78,6 +86,10 @@ class HttpSender:
             "model": self._builder.model_of(row),
             "worker": self._worker,
         }
+
+    def _tell_router(self, exchange: Exchange) -> None:
+        if not exchange.request.has_own_servers:
+            self._router.ended(exchange.request.endpoint)
 
     def _render_ahead(self, now_ns: int) -> bool:
         if self._rendered_bytes > _MAX_RENDERED_BYTES:

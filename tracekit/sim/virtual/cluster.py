@@ -110,6 +110,9 @@ class Cluster:
         started, self._started = self._started, []
         return started
 
+    def take_over(self) -> News:
+        return []
+
     def take_ended(self) -> News:
         ended, self._ended = self._ended, []
         return ended
