@@ -26,3 +26,14 @@ def replay(tmp_path, monkeypatch):
         return SimpleNamespace(report=report, info=opened.info, requests=requests, chunks=chunks, server=opened.server)
 
     return run
+
+
+@pytest.fixture
+def in_worker(tmp_path, monkeypatch):
+    """Has each worker run some code as it starts."""
+
+    def run(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return run

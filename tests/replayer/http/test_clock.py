@@ -19,17 +19,6 @@ from tracekit.run.read import open_run
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's stamps")
 
 
-@pytest.fixture
-def in_worker(tmp_path, monkeypatch):
-    """Has each worker run some code as it starts."""
-
-    def run(code):
-        (tmp_path / "sitecustomize.py").write_text(code)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    return run
-
-
 @pytest.mark.parametrize("step_ns", [-MS, MS, -3600 * SECOND])
 def test_a_step_is_followed_on_a_clock_that_is_slow_to_read(monkeypatch, step_ns):
     ticks, lead_ns = itertools.count(0, 30 * US), 10**18
@@ -111,16 +100,14 @@ def test_a_reply_that_a_pause_holds_back_is_flagged_and_is_no_timeout(tmp_path, 
     assert report["verdict"]["client"] == "behind"
 
 
-# The worker stands still for a while when it first finds that the socket takes no more.
+# The worker stands still for a while after the first long slice of a body.
 PAUSE_IN_THE_UPLOAD = """
 import socket, time
 send, pauses = socket.socket.send, [0.2]
 def pausing(self, data):
-    try:
-        return send(self, data)
-    except BlockingIOError:
-        time.sleep(pauses.pop() if pauses and self.family == socket.AF_INET else 0)
-        raise
+    sent = send(self, data)
+    time.sleep(pauses.pop() if pauses and sent > 50_000 and self.family == socket.AF_INET else 0)
+    return sent
 socket.socket.send = pausing
 """
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tracekit.common.units import US
 from tracekit.replayer.channel import WorkerCounts
 from tracekit.replayer.worker.requests import session_of
-from tracekit.replayer.worker.schedule import Schedule, Task
+from tracekit.replayer.worker.schedule import NEVER, Schedule, Task
 
 _CHORES_NS = 100 * US  # the longest that chores go on between two rounds of reading
 _CHORES_REST_NS = 250 * US  # once there are none, how long until the next look
@@ -93,17 +93,17 @@ class Loop:
 
     def run(self) -> None:
         schedule, client, now, source = self._schedule, self._client, self._now, self._source
-        next_chores_ns = 0
+        next_chores_ns = -NEVER  # the clock starts below zero, and the first requests are made ready then
         while not source.stopped:
             if schedule.next_due_ns <= now():
                 self._send_due()
             has_replies = client.poll(schedule.next_due_ns)
             if has_replies or schedule.skipped:
                 self._settle()
-                next_chores_ns = 0
+                next_chores_ns = -NEVER
             if now() >= next_chores_ns or source.has_news:
                 if not self._do_chores():
-                    next_chores_ns = 0
+                    next_chores_ns = -NEVER
                     continue
                 if schedule.finished(now()):
                     break
