@@ -11,7 +11,7 @@ from testbed.decisions import LIMITS, SERVERS, compared, search, verdicts
 from testbed.loads import UNSEEN
 
 CHANGES = ["better", "worse", "mixed"]
-BURSTY = ["16 bursts", "6 bursts, 2 replicas"]
+BURSTY = ["20 bursts", "6 bursts, 2 replicas"]
 
 
 def same_and_slower(kind, seed):

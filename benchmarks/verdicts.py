@@ -46,7 +46,7 @@ def flattered(kind, seed):
 def main(seeds):
     for name, kind in loads.UNSEEN.items():
         print(f"{name}: at 0.8 {verdicts(kind, 0.8, seeds)}; at 1.2 {verdicts(kind, 1.2, seeds)}", flush=True)
-    tipped = [each for kind in loads.UNSEEN.values() for seed in range(seeds // 10) for each in flattered(kind, seed)]
+    tipped = [each for kind in loads.UNSEEN.values() for seed in range(seeds // 2) for each in flattered(kind, seed)]
     print(f"Harmed runs that became steady: {sum(tipped)} of {len(tipped)}", flush=True)
     for name, server in SERVERS.items():
         onsets = pl.Series([ramp_onset(server, seed) for seed in range(seeds)], dtype=pl.Float64)

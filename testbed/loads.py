@@ -64,6 +64,9 @@ def _sessions(replicas, turns, think_s, sizes=(), **options):
     return kind
 
 
+_L4, _H100 = Replica(24, 0.03, 0.0012, 6000), Replica(96, 0.007, 0.00012, 45_000)
+_A10 = Replica(32, 0.022, 0.0007, 9000)
+
 # The verdicts' thresholds were chosen on these.
 TUNED = {
     "1 slot": _slots(1, 0.8),
@@ -79,6 +82,12 @@ TUNED = {
     "sessions": _sessions([Replica()], 4, 3),
     "long sessions": _sessions([Replica(16)], 8, 5),
     "8 replicas, one slower": _engines([*[Replica(12)] * 7, Replica(12).slower(2)], sizes=(600, 60, 0.7)),
+    "6 replicas, one slower": _engines(
+        [Replica(10, 0.025).slower(1.8), *[Replica(10, 0.025)] * 5], sizes=(1500, 70, 0.7)
+    ),
+    "two models, one rare": _two_models(_H100, Replica(8, 0.04, 0.002, 4000, "large"), 0.1, (1500, 150, 0.8)),
+    "16 bursts": _engines([_H100], lambda rng: fleet.bursts(rng, 16, 5, 0.15), (3000, 120, 0.9)),
+    "agent sessions": _sessions([Replica(24, 0.012, 0.0008, 15_000)], 6, 0.5, (4000, 60, 0.8)),
 }
 
 
@@ -86,19 +95,17 @@ def _tide(_rng):
     return lambda share: 1 + 0.5 * np.sin(share * 2 * np.pi * 7)
 
 
-_L4, _H100 = Replica(24, 0.03, 0.0012, 6000), Replica(96, 0.007, 0.00012, 45_000)
-
 # These were written once the thresholds were fixed, and only measure them.
 UNSEEN = {
     "3 replicas, least loaded": _engines([_L4] * 3, sizes=(2500, 80, 0.9), router="least-loaded"),
-    "6 replicas, one slower": _engines(
-        [Replica(10, 0.025).slower(1.8), *[Replica(10, 0.025)] * 5], sizes=(1500, 70, 0.7)
+    "5 replicas, one slower": _engines(
+        [*[Replica(14, 0.02)] * 4, Replica(14, 0.02).slower(1.5)], sizes=(1100, 90, 0.7)
     ),
-    "two models, one rare": _two_models(_H100, Replica(8, 0.04, 0.002, 4000, "large"), 0.1, (1500, 150, 0.8)),
+    "two models, one in eight": _two_models(_A10, Replica(12, 0.03, 0.0015, 5000, "large"), 0.125, (900, 110, 0.7)),
     "two models, even": _two_models(Replica(48), Replica(48, model="large").slower(1.7), 0.5, (400, 200, 1.0)),
-    "16 bursts": _engines([_H100], lambda rng: fleet.bursts(rng, 16, 5, 0.15), (3000, 120, 0.9)),
+    "20 bursts": _engines([_A10], lambda rng: fleet.bursts(rng, 20, 4, 0.2), (1800, 100, 0.8)),
     "6 bursts, 2 replicas": _engines([_L4] * 2, lambda rng: fleet.bursts(rng, 6, 2.5, 0.25), (800, 50, 0.5)),
     "tides": _engines([Replica(20, 0.02, 0.001)], _tide, (1200, 90, 0.8)),
     "chat sessions, 2 replicas": _sessions([_L4] * 2, 3, 8, (900, 70, 0.7), router="least-loaded"),
-    "agent sessions": _sessions([Replica(24, 0.012, 0.0008, 15_000)], 6, 0.5, (4000, 60, 0.8)),
+    "tool sessions": _sessions([_A10], 5, 1.5, (2500, 80, 0.7)),
 }

@@ -315,6 +315,27 @@ def test_failures_and_lost_measurements_never_make_a_run_steady(seed):
         assert load.verdict in ("overloaded", "failing") or load.backlog == "unknown"
 
 
+@pytest.mark.parametrize(
+    ("kind", "seed", "harm", "count"),
+    [
+        ("6 replicas, one slower", 51, "hang up", 60),
+        ("8 replicas, one slower", 119, "fail on the client", 180),
+        ("16 bursts", 44, "fail at once", 18),
+    ],
+)
+def test_losing_the_very_requests_that_showed_the_backlog_does_not_make_a_run_steady(kind, seed, harm, count):
+    rng = np.random.default_rng(seed)
+    rows = loads.TUNED[kind](rng, rng.uniform(0.95, 1.15))()
+    is_slowest = (rows["end_ns"] - rows["due_ns"]).rank("ordinal", descending=True) <= count
+    assert "steady" not in (judge_load(rows).verdict, judge_load(harms.LOSSES[harm](rows, is_slowest)).verdict)
+
+
+def test_a_long_queue_that_stops_growing_is_overload_however_long_the_replies_take():
+    due = np.arange(400) / 2
+    wait = 0.2 + np.minimum(due, 20)
+    assert judge_load(requests(due, due + wait, due + wait + 30, output_tokens=1000)).verdict == "overloaded"
+
+
 def test_long_prompts_with_short_replies_do_not_make_long_replies_look_late(rng):
     due, prompts, replies = poisson(rng, 4, 200), *rng.lognormal(5, 1.3, (2, 200)).astype(int) + 2
     first = due + 0.03 + prompts * 1e-4
@@ -324,7 +345,7 @@ def test_long_prompts_with_short_replies_do_not_make_long_replies_look_late(rng)
 
 @pytest.mark.parametrize("harm", ["lose token times", "fail on the client"])
 def test_a_rare_model_whose_requests_were_not_timed_is_not_steady(harm):
-    rows = loads.UNSEEN["two models, one rare"](np.random.default_rng(0), 1.2)()
+    rows = loads.TUNED["two models, one rare"](np.random.default_rng(0), 1.2)()
     harmed = harms.LOSSES[harm](rows, (rows["model"] == "large") & (rows["id"] % 5 > 0))
     assert judge_load(rows).verdict == "overloaded"
     assert judge_load(harmed).verdict != "steady"

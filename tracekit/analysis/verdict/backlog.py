@@ -124,6 +124,10 @@ def ran_away(rows: pl.DataFrame, first: float, end: float, overdue: str = "overd
 
 def held_most(rows: pl.DataFrame, arrivals: Arrivals, overdue: str = "overdue") -> bool:
     """Whether most requests sat in a long backlog, even one that drained when the trace went quiet."""
-    is_held = pl.col(overdue) > pl.col("allowed").clip(arrivals.long_delay_s)
+    # A fuller batch slows a whole reply, but is no reason for its first token to be late.
+    unseen = pl.col(overdue) if overdue == "at_worst" else pl.lit(0)
+    queued = pl.coalesce(pl.col("queued") + pl.col(overdue) - pl.col("overdue"), unseen)
+    in_queue = queued > pl.coalesce("allowed_wait", "allowed").clip(arrivals.long_delay_s)
+    is_held = in_queue | (pl.col(overdue) > pl.col("allowed").clip(arrivals.long_delay_s))
     held: int = rows.select(is_held.sum()).item()
     return held > rows.height / 2 and held >= 2 * LEAST_BACKLOG

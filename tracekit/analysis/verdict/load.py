@@ -2,7 +2,7 @@
 
 A run is `failing` if over 1% of its requests failed, unless the server was shedding load, which is `overloaded`. It is
 also `overloaded` if its backlog was still climbing when the load ended, or held up most requests. It is `steady` only
-if neither could be so even were the requests that nobody timed as slow as their worst neighbours.
+if neither could be so even were the requests that nobody timed as slow as the worst before them.
 """
 
 import math
@@ -27,8 +27,10 @@ LEAST_REQUESTS = 50
 _LEAST_LATENCIES = 5
 # Requests that all came within this share of a typical one came at once.
 _AT_ONCE = 0.1
-# Past this share, the neighbours of a request that was not timed are too few to stand in for it.
-_MOST_UNTIMED = 0.1
+# Past this share, the requests that were not timed could be most of those that one slow replica got.
+_MOST_UNTIMED = 0.03
+# A backlog is judged by its few oldest requests. So where there was a long one, this share can hide what became of it.
+_MOST_UNTIMED_IN_A_BACKLOG = 0.01
 # A final delay of this share of the run is what a load 10% over capacity leaves, so it is never steady.
 _DOUBTFUL_SHARE_OF_RUN = 0.1
 # Chance grows with the root of a run's length and a real backlog with the length, so this doubles their ratio.
@@ -125,7 +127,7 @@ def _by_backlog(measured: pl.DataFrame, rows: pl.DataFrame, failures: Failures |
     if any(one.overloaded for one in all_episodes):
         load = _overloaded(rows, episodes)  # None for a slice that lies before or after the overload
     else:
-        load = _in_doubt(rows, arrivals) or _too_short(rows, arrivals)
+        load = _in_doubt(rows, arrivals, all_episodes) or _too_short(rows, arrivals)
     if load is None:
         span = steady_span(_offered(measured, rows))
         keeps_peaks = span and all(span.from_s <= one.peak_s <= span.to_s for one in episodes)
@@ -150,9 +152,10 @@ def _overloaded(rows: pl.DataFrame, episodes: list[Episode]) -> LoadVerdict | No
     )
 
 
-def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
+def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals, episodes: list[Episode]) -> LoadVerdict | None:
     """The run may be overloaded, for all that the log shows."""
-    if untimed := _mostly_untimed(rows):
+    had_long_backlog = any(one.longest_delay_s > arrivals.long_delay_s for one in episodes)
+    if untimed := _too_many_untimed(rows, _MOST_UNTIMED_IN_A_BACKLOG if had_long_backlog else _MOST_UNTIMED):
         return LoadVerdict("too_short", f"Too little to judge: {untimed} were not sent, or not timed.", "unknown")
     if may_hide_overload(rows, arrivals):
         said = "Too little to judge: a growing backlog may hide in the requests that failed or were not timed."
@@ -166,14 +169,14 @@ def _in_doubt(rows: pl.DataFrame, arrivals: Arrivals) -> LoadVerdict | None:
     return None
 
 
-def _mostly_untimed(rows: pl.DataFrame) -> str | None:
+def _too_many_untimed(rows: pl.DataFrame, most: float) -> str | None:
     """Names the requests that were not timed, if the run or one of its queues has too many."""
     untimed = pl.col("unknown") & ~metrics.is_lost()
-    if (share := rows.select(untimed.mean()).item()) > _MOST_UNTIMED:
+    if (share := rows.select(untimed.mean()).item()) > most:
         return f"{percent(share)} of the requests"
     for column, parts in suspects(rows, untimed.sum() * (untimed.sum() >= LEAST_BACKLOG)):
         for name, part in parts.items():
-            if owns_a_queue(column) and (share := part.select(untimed.mean()).item()) > _MOST_UNTIMED:
+            if owns_a_queue(column) and (share := part.select(untimed.mean()).item()) > most:
                 return f"{percent(share)} of the requests to {Place(column, (name,))}"
     return None
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from tracekit.analysis import metrics
+from tracekit.analysis.verdict.backlog import Backlog
 from tracekit.common.units import SECOND
 
 # A full batch makes a healthy engine up to twice as slow as a calm one.
@@ -20,8 +21,8 @@ _QUICKEST = 0.05
 _CALM_SHARE, _LEAST_CALM, _MOST_CALM = 0.01, 9, 201
 # However heavy the load, this many requests found the server empty.
 _FIRST_FEW = 4
-# A request with no outcome may have fared as badly as any of this many on either side of it.
-_NEIGHBOURS = 10
+# A request's neighbours are ten on either side of it.
+_NEIGHBOURHOOD = 21
 # The bar comes from the requests that were timed, so losing some may have raised it by this share.
 _LEEWAY = 0.25
 
@@ -36,6 +37,7 @@ def timeline(requests: pl.DataFrame) -> pl.DataFrame:
     until        when it stopped being overdue: at its first token if only that was late, else at its end
     unknown      the log does not show how long the server would have taken
     at_worst     `overdue`, or for a request that was not timed in full, the most that it may have been
+    queued       by how much its first token was overdue, or null if the log does not show
     """
     rows = _phases(requests)
     rows = pl.concat(map(_with_allowances, rows.partition_by("model") or [rows])).sort("start", "id")
@@ -52,6 +54,8 @@ def timeline(requests: pl.DataFrame) -> pl.DataFrame:
     only_started_late = (late_rest == 0) & (late_start >= late_whole)
     rows = rows.with_columns(
         overdue=pl.max_horizontal(late_start + late_rest, late_whole),
+        wanted="start",
+        queued=pl.when(pl.col("wait").is_not_null(), ~pl.col("unknown")).then(late_start),
         until=pl.when(only_started_late).then(pl.col("start") + pl.col("wait").fill_null(0)).otherwise("end"),
     )
     # With no first token to go by, all that a request took beyond a calm one may have been a wait.
@@ -61,7 +65,7 @@ def timeline(requests: pl.DataFrame) -> pl.DataFrame:
         at_worst=pl.max_horizontal(pl.col("overdue") + leeway, unseen_wait, _worst_of_unknown(rows))
     )
     if not (rows["slip"] > 0).any():
-        return rows.with_columns(wanted="start")
+        return rows
     carried, carried_at_worst = _carried(rows, pl.col("overdue")), _carried(rows, pl.col("at_worst"))
     return rows.with_columns(
         overdue=pl.col("overdue") + carried,
@@ -140,10 +144,19 @@ def _carried(rows: pl.DataFrame, overdue: pl.Expr) -> pl.Series:
 
 
 def _worst_of_unknown(rows: pl.DataFrame) -> pl.Series:
-    """A request with no outcome is as late as its worst neighbour, and later still by the time since the last one."""
+    """A request with no outcome is as late as its worst neighbour, and later still by the time since the last one.
+
+    Its neighbours may have gone to healthier replicas, so the worst backlog so far counts as one. Where most of them
+    were overdue, it takes at least as many times its allowance as they did, which is longer for a long request.
+    """
     is_known, starts = ~rows["unknown"].to_numpy(), rows["start"].to_numpy()
     if is_known.all() or not is_known.any():
         return pl.Series(np.zeros(rows.height))
-    worst = rows["overdue"].filter(is_known).rolling_max(2 * _NEIGHBOURS + 1, center=True, min_samples=1).to_numpy()
-    previous = np.maximum(is_known.cumsum() - 1, 0)
-    return pl.Series(np.where(is_known, 0, worst[previous] + starts - starts[is_known][previous]))
+    known, previous = rows.filter(is_known), np.maximum(is_known.cumsum() - 1, 0)
+    worst = known["overdue"].rolling_max(_NEIGHBOURHOOD, center=True, min_samples=1).to_numpy()
+    backlog_delays = Backlog.of(known).delay_at(np.sort(known["until"].to_numpy()))
+    worst = np.maximum(worst, np.maximum.accumulate(backlog_delays))
+    excess = (known["overdue"] / known["allowed"]).rolling_median(_NEIGHBOURHOOD, center=True, min_samples=1)[previous]
+    in_proportion = (rows["allowed"] * (1 + excess) * (excess > 0)).fill_null(0).to_numpy()
+    late = np.maximum(worst[previous] + starts - starts[is_known][previous], in_proportion)
+    return pl.Series(np.where(is_known, 0, late))
