@@ -56,6 +56,8 @@ class StreamedCall:
 class Reply:
     """Text, reasoning, refusal and tool calls are those of the first choice; token counts cover all choices."""
 
+    ends_with_done = True  # its stream's last event is [DONE], and not one in JSON
+
     def __init__(self) -> None:
         self.text: list[str] = []
         self.reasoning: list[str] = []

@@ -6,10 +6,11 @@ import threading
 import time
 
 import polars as pl
+import pytest
 
-from tests.replayer.scripted import Scripted, delta, usage
+from tests.replayer.scripted import Scripted, delta, framed, usage
 from tests.replayer.test_stops import finish, replaying, until
-from tracekit.common.units import MS
+from tracekit.common.units import MS, SECOND
 from tracekit.run.read import open_run
 
 WORDS = [f" w{number}" for number in range(30)]
@@ -42,6 +43,28 @@ def test_replies_are_logged_alike_whether_they_are_decoded_at_once_or_later(repl
     assert later.requests[outcome].equals(at_once.requests[outcome])
     assert later.chunks["id", "seq", "kind", "text"].equals(at_once.chunks["id", "seq", "kind", "text"])
     assert later.requests.select((pl.col("last_token_ns") <= pl.col("end_ns")).all()).item()
+
+
+@pytest.mark.parametrize(
+    "ending", [framed(delta("length"), b"data: [DONE]\r\n\r\n"), b"zz\r\n", b"0\r\nTrailer: a\r\n\r\n"]
+)
+def test_an_unusual_ending_frees_its_slot_though_the_connection_stays_open(replay, in_worker, ending):
+    in_worker(BEHIND)
+    with Scripted(lambda call: (stream(call, lambda _: call.raw(ending)), call.wait_for_close())) as server:
+        run = replay({"arrival_ns": [0], "output_tokens": len(WORDS)}, server.url, timeout="60s")
+    assert run.requests["end_ns"].item() < 30 * SECOND
+
+
+def test_errors_in_mid_stream_still_stop_the_run(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(BEHIND)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    options = ["--concurrency", "4", "--max-error-rate", "10%"]
+    with (
+        Scripted(lambda call: stream(call, ENDINGS[1])) as server,
+        replaying(tmp_path, [0] * 400, "--url", server.url, *options) as process,
+    ):
+        process.communicate(timeout=60)
+    assert len(server.calls) < 400
 
 
 def test_a_turn_still_hears_that_the_one_before_it_failed(replay, in_worker):

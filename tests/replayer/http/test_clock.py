@@ -100,14 +100,16 @@ def test_a_reply_that_a_pause_holds_back_is_flagged_and_is_no_timeout(tmp_path, 
     assert report["verdict"]["client"] == "behind"
 
 
-# The worker stands still for a while after the first long slice of a body.
+# The worker stands still for a while when it first finds that the socket takes no more.
 PAUSE_IN_THE_UPLOAD = """
 import socket, time
 send, pauses = socket.socket.send, [0.2]
 def pausing(self, data):
-    sent = send(self, data)
-    time.sleep(pauses.pop() if pauses and sent > 50_000 and self.family == socket.AF_INET else 0)
-    return sent
+    try:
+        return send(self, data)
+    except BlockingIOError:
+        time.sleep(pauses.pop() if pauses and self.family == socket.AF_INET else 0)
+        raise
 socket.socket.send = pausing
 """
 

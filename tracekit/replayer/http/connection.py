@@ -20,6 +20,7 @@ from tracekit.wire.reply import Reply
 
 _LAST_EVENT_END = EVENT_END + b"\r\n"  # of a JSON event that ends a chunk of HTTP
 _DONE_END, _LAST_CHUNK = b"data: [DONE]\n\n\r\n", b"0\r\n\r\n"
+_HEALTHY_ENDS = (_DONE_END, _DONE_END + _LAST_CHUNK)
 _NEWLINE, _SIZE_LINE_BYTES = 10, 8  # a chunk of HTTP begins with a line of at most this many bytes
 _MOST_HELD = 100  # reads in one batch, so that decoding it is a short step
 _LAST_FEW = 3  # chunks from the end, at which a stream becomes urgent again
@@ -268,19 +269,29 @@ class Connection:
         self._close_batch(decoder)
         decoder.size += len(read.data)
         decoder.queue.append(read)
-        if not self._may_wait or decoder.size > MAX_BODY_BYTES:
+        chunks_left = self._may_hold + self._chunks_beyond - events
+        if not (self._may_wait and self._is_routine(decoder, read.data, chunks_left)):
             self.catch_up()
-        elif read.data == _LAST_CHUNK or read.data.endswith(b"\r\n" + _LAST_CHUNK):
+            return
+        if not read.data.endswith(_LAST_EVENT_END):
             self._say_over(decoder.exchange, read)
+        if read.data.endswith(_LAST_CHUNK):
             self._owner.handed_over(decoder)
             self._end_reply(decoder)
             self._free()
-        else:
-            if read.data.endswith(_DONE_END):
-                self._say_over(decoder.exchange, read)
-            if not is_listed:
-                self._owner.backlog.add_stream(self, read.read_ns, is_needed=False)
-            self._expect(self._may_hold + self._chunks_beyond - events)
+            return
+        if not is_listed:
+            self._owner.backlog.add_stream(self, read.read_ns, is_needed=False)
+        self._expect(chunks_left)
+
+    @staticmethod
+    def _is_routine(decoder: ReplyDecoder, data: bytes, chunks_left: int) -> bool:
+        """Whether a read is plainly part of a healthy reply. Any other may be a failure or an end, and cannot wait."""
+        if b'"error"' in data or decoder.size > MAX_BODY_BYTES:
+            return False
+        if data == _LAST_CHUNK:
+            return bool(decoder.exchange.end_ns)
+        return data.endswith(_LAST_EVENT_END) or (chunks_left <= _LAST_FEW and data.endswith(_HEALTHY_ENDS))
 
     def _say_over(self, exchange: Exchange, read: Read) -> None:
         if not exchange.end_ns:
@@ -310,7 +321,7 @@ class Connection:
         elif decoder.response.is_whole:
             decoder.response.close()
             self._free()
-        else:
+        elif exchange:
             self._owner.freed(self)
 
     def _blind_ns(self, at_ns: int, read_ns: int, size: int, events: int) -> int:
@@ -339,9 +350,9 @@ class Connection:
             self._has_output = True
             self._owner.first_token(exchange)
             self._transport.delay_acks()
-            # Only in chunks does a reply's end show without decoding it.
-            can_hand_over = response.is_chunked and response.keep_alive and exchange.upload_end_ns is not None
-            self._may_wait = can_hand_over and not request.is_needed
+            shows_its_end = response.is_chunked and reply.ends_with_done  # without being decoded
+            can_be_reused = response.keep_alive and exchange.upload_end_ns is not None
+            self._may_wait = shows_its_end and can_be_reused and not request.is_needed
         if request.hang_up_tokens and tokens >= request.hang_up_tokens:
             self.abort(HUNG_UP)
             return

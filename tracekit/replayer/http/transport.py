@@ -14,9 +14,7 @@ from tracekit.wire.urls import basic_credentials
 
 LINUX = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
-# A body goes out in slices, so that a long one holds up no other request. The first is short, since the kernel sends
-# nothing until it has copied a good part of a write. Most bodies are small enough to go at once.
-_AT_ONCE_BYTES, _FIRST_SLICE, _SLICE = 1 << 15, 1 << 12, 1 << 17
+_FIRST_SLICE, _TLS_SLICE = 1 << 13, 1 << 17
 _MAX_PROXY_HEAD = 1 << 16
 _DATA_SEGMENTS_IN = struct.Struct("152xI")  # tcpi_data_segs_in of struct tcp_info
 
@@ -78,20 +76,20 @@ class Transport:
             yield from self._shake_hands()
 
     def queue(self, head: bytes, body: bytes) -> None:
-        first = len(body) if len(body) <= _AT_ONCE_BYTES else _FIRST_SLICE
-        self._rest, self._unsent = memoryview(body)[first:], self._sealed(head + body[:first])
+        # A short first write, since the kernel sends nothing until it has copied a good part of a long one.
+        self._rest, self._unsent = memoryview(body)[_FIRST_SLICE:], self._sealed(head + body[:_FIRST_SLICE])
 
     def flush(self) -> bool:
-        """Write the next slice, or what the socket takes of it, and tell whether that was all. Raises OSError."""
-        if not self._unsent:
-            self._unsent, self._rest = self._sealed(self._rest[:_SLICE]), self._rest[_SLICE:]
-        try:
-            self._unsent = self._unsent[self.socket.send(self._unsent) :]
-        except BlockingIOError:
-            return False
-        if self._unsent or self._rest:
-            return False
-        self._rest = self._unsent = memoryview(b"")  # which lets go of the body
+        """Write what the socket takes, and tell whether that was all. Raises OSError."""
+        while self._unsent:
+            try:
+                self._unsent = self._unsent[self.socket.send(self._unsent) :]
+            except BlockingIOError:
+                return False
+            if not self._unsent and self._rest:
+                size = _TLS_SLICE if self.tls else len(self._rest)
+                self._unsent, self._rest = self._sealed(self._rest[:size]), self._rest[size:]
+        self._rest = self._unsent = memoryview(b"")
         if sys.platform == "linux":
             # Or a server without TCP_NODELAY waits 40 ms for our acknowledgement before its first token.
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

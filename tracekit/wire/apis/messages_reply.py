@@ -30,6 +30,7 @@ def _plain(payloads: list[bytes]) -> PlainRun:
 
 class MessagesReply(Reply):
     read_plain = staticmethod(_plain)
+    ends_with_done = False
 
     def __init__(self) -> None:
         super().__init__()
