@@ -101,7 +101,7 @@ UNSEEN = {
     "5 replicas, one slower": _engines(
         [*[Replica(14, 0.02)] * 4, Replica(14, 0.02).slower(1.5)], sizes=(1100, 90, 0.7)
     ),
-    "two models, one in eight": _two_models(_A10, Replica(12, 0.03, 0.0015, 5000, "large"), 0.125, (900, 110, 0.7)),
+    "two models, one in eight": _two_models(_H100, Replica(12, 0.03, 0.0015, 5000, "large"), 0.125, (900, 110, 0.7)),
     "two models, even": _two_models(Replica(48), Replica(48, model="large").slower(1.7), 0.5, (400, 200, 1.0)),
     "20 bursts": _engines([_A10], lambda rng: fleet.bursts(rng, 20, 4, 0.2), (1800, 100, 0.8)),
     "6 bursts, 2 replicas": _engines([_L4] * 2, lambda rng: fleet.bursts(rng, 6, 2.5, 0.25), (800, 50, 0.5)),
