@@ -23,7 +23,7 @@ FIGURE_COLUMNS = (
     *("output_tokens", "output_chunks", "hidden_tokens", "choices", "first_chunk_tokens"),
 )
 # Each spread is that of a 90% range, as a share. They were set on real GPU runs: see docs/twin.md.
-_NOISE = {"ttft_p50": 0.095, "ttft_p99": 0.095, "tpot_p50": 0.03, "e2e_p50": 0.035}
+_NOISE = {"ttft_p50": 0.095, "ttft_p99": 0.095, "tpot_p50": 0.037, "e2e_p50": 0.045}
 _NOISE_REQUESTS = 200  # in the runs that the noise was measured on; with fewer it is larger
 _STEP_SPREAD = 0.03  # a GPU's speed drifts by this much from run to run
 _KV_SPREAD = 0.03  # engines keep some blocks back, and a nearly full cache makes much of that
