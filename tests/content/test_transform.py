@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,8 @@ from tracekit.content.cache import IdealCache
 from tracekit.content.filler import Filler
 from tracekit.content.render import Block, BlockRenderer, Salts, Template, TraceMessage
 from tracekit.trace.history import blocks_of, conversation
-from tracekit.trace.read import read_trace
+from tracekit.trace.outline import filled
+from tracekit.trace.read import Trace, read_trace
 from tracekit.trace.validate import DTYPES
 from tracekit.wire.apis import APIS
 from tracekit.workloads import generate
@@ -99,6 +101,20 @@ def test_every_row_renders_the_same_bytes_after_merging_slicing_and_sampling(fir
             break
         assert read_trace(rows).equals(rows)
         assert prompts(rows) == [expected[label] for label in rows["ttft_ns"]]
+
+
+@settings(max_examples=40)
+@given(traces(100), st.lists(st.sampled_from([*STEPS[:2], STEPS[3], None]), max_size=3), st.integers(1, 4))
+def test_cutting_an_outline_and_filling_it_in_batches_gives_the_same_rows(rows, steps, batch_rows):
+    trace = Trace(rows)
+    trace.batch_rows = batch_rows
+    outline, fill = trace.outline(0, len(trace)), partial(filled, trace)
+    for step in steps:
+        rows = step(rows) if step else transform.sample(rows, 0.6)
+        outline = step(outline) if step else transform.sample(outline, 0.6, fill=fill)
+        if rows.is_empty():
+            return
+    assert pl.concat(fill(outline)).to_dicts() == rows.to_dicts()
 
 
 @settings(max_examples=25)

@@ -1,6 +1,7 @@
 """What belongs to one conversation and what is common to many, so that a copy can act as other users would."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import polars as pl
 from tracekit.common.jsonio import dumps, loads
 from tracekit.content.filler import salt_words
 from tracekit.content.warm import message_key
-from tracekit.trace.graph import Edges, first_connected
+from tracekit.trace.graph import Edges, Positions, first_connected
 from tracekit.trace.ids import Ints, mix
 from tracekit.trace.nested import edit_field
 from tracekit.trace.read import Trace
@@ -31,16 +32,34 @@ class _Text(NamedTuple):
     message: dict[str, Any]
 
 
+def conversations_of(rows: pl.DataFrame, blocks: Callable[[pl.DataFrame], pl.DataFrame]) -> Positions:
+    """For each row, the first row of its conversation. `blocks` is asked for those of the rows that have no session."""
+    families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
+    alone = np.flatnonzero(np.bincount(families)[families] == 1).astype(np.int32)
+    if not len(alone):
+        return families
+    later, earlier = _continuations(blocks(rows[alone]), rows.height)
+    return first_connected(rows.height, Edges(alone[later], alone[earlier]))[families]
+
+
+def blocks_in(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Of rows that have no base. As in `Sharing.blocks`, those of text come last."""
+    plain, of_text, start = [], [], 0
+    for rows in batches:
+        plain.append(_blocks(rows).with_columns(pl.col("row") + start))
+        of_text.append(_as_blocks(_texts(rows)).with_columns(pl.col("row") + start))
+        start += rows.height
+    return pl.concat([*plain, *of_text])
+
+
 class Sharing:
     """For a frame from `read_trace`. `conversations` gives, for each row, the first row of its conversation."""
 
     def __init__(self, rows: pl.DataFrame) -> None:
         self._rows = rows
-        families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
-        alone = np.flatnonzero(np.bincount(families)[families] == 1).astype(np.int32)
-        blocks = self.blocks if len(alone) == rows.height else _all_blocks(rows[alone], _texts(rows[alone]))
-        later, earlier = _continuations(blocks, rows.height)
-        self.conversations = first_connected(rows.height, Edges(alone[later], alone[earlier]))[families]
+        self.conversations = conversations_of(
+            rows, lambda alone: self.blocks if alone.height == rows.height else blocks_in([alone])
+        )
 
     @cached_property
     def _texts(self) -> list[_Text]:
@@ -48,7 +67,7 @@ class Sharing:
 
     @cached_property
     def blocks(self) -> pl.DataFrame:
-        return _all_blocks(self._rows, self._texts)
+        return pl.concat([_blocks(self._rows), _as_blocks(self._texts)])
 
     def copies(self, chosen: Ints, keys: Ints) -> pl.Series:
         """The `added` of the chosen rows. Rows with different keys share the common prefixes and nothing else."""
@@ -147,10 +166,6 @@ def _texts(rows: pl.DataFrame) -> list[_Text]:
             last = len(texts) - 1
         last_of[request] = last
     return texts
-
-
-def _all_blocks(rows: pl.DataFrame, texts: list[_Text]) -> pl.DataFrame:
-    return pl.concat([_blocks(rows), _as_blocks(texts)])
 
 
 def _as_blocks(texts: list[_Text]) -> pl.DataFrame:

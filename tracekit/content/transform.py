@@ -1,13 +1,16 @@
-"""Reshapes frames from `read_trace`. Each result is such a frame, and each row that stays renders the same bytes."""
+"""Reshapes frames from `read_trace`. Each result is such a frame, and each row that stays renders the same bytes.
 
-from collections.abc import Sequence
+What makes no copies also takes a trace's outline.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TIME_NS
-from tracekit.content.sharing import Sharing
+from tracekit.content.sharing import Sharing, blocks_in, conversations_of
 from tracekit.content.shifts import shifts_ns
 from tracekit.trace.graph import Positions, positions_of
 from tracekit.trace.history import cut
@@ -20,6 +23,14 @@ _MAX_BLOCKS = 200_000_000
 _ARRIVAL = pl.col("arrival_ns")
 _INTERARRIVAL = (_ARRIVAL - _ARRIVAL.shift(fill_value=0)).alias("interarrival_ns")
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+Fill = Callable[[pl.DataFrame], Iterable[pl.DataFrame]]
+"""Gives some rows of an outline with all their columns."""
+
+
+def in_memory(rows: pl.DataFrame) -> list[pl.DataFrame]:
+    """The `Fill` for rows that are whole already."""
+    return [rows]
 
 
 def merge(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -58,9 +69,10 @@ def cap_gaps(rows: pl.DataFrame, longest_ns: int) -> pl.DataFrame:
     return rows.with_columns(_INTERARRIVAL, pl.col("think_ns").clip(upper_bound=room))
 
 
-def sample(rows: pl.DataFrame, fraction: float, seed: int = 0) -> pl.DataFrame:
+def sample(rows: pl.DataFrame, fraction: float, seed: int = 0, fill: Fill = in_memory) -> pl.DataFrame:
     """That fraction of the conversations, each whole, and at least one."""
-    return keep(rows, pl.Series(_chosen(Sharing(rows).conversations, fraction, seed, at_least=1)))
+    conversations = conversations_of(rows, lambda alone: blocks_in(fill(alone)))
+    return keep(rows, pl.Series(_chosen(conversations, fraction, seed, at_least=1)))
 
 
 def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:

@@ -1,6 +1,7 @@
 """Slices, samples, merges and scales traces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
 from tracekit.content import transform as reshape
+from tracekit.trace.outline import filled
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.write import claim_trace, write_trace
+from tracekit.trace.write import claim_trace, write_batches, write_trace
 
 
 def transform(
@@ -55,7 +57,11 @@ def transform(
     files = [source for source in sources if not isinstance(source, pl.DataFrame)]
     with claim_trace(output, force=force, inputs=files) as path:
         opened = [Trace(source) for source in sources]
-        rows = reshape.merge([_sessions_in(trace, window) for trace in opened])
+        fill: reshape.Fill
+        if len(opened) == 1:
+            rows, fill = _sessions_in(opened[0], window, opened[0].outline), partial(filled, opened[0])
+        else:
+            rows, fill = reshape.merge([_sessions_in(trace, window, trace.rows) for trace in opened]), reshape.in_memory
         if window:
             rows = _windowed(rows, *window, opened)
         for column, wanted in (("group", group), ("model", model)):
@@ -64,14 +70,18 @@ def transform(
         if max_context:
             rows = _within_context(rows, max_context)
         if fraction:
-            rows = reshape.sample(rows, fraction, seed)
+            rows = reshape.sample(rows, fraction, seed, fill)
         if gap_ns is not None:
             rows = reshape.cap_gaps(rows, gap_ns)
-        if factor:
-            rows = reshape.scale(rows, factor, seed)
-        if laps:
-            rows = reshape.repeated(rows, laps)
-        write_trace(rows, path, {"command": "transform", "options": given, "sources": [t.origin for t in opened]})
+        if factor and factor < 1:
+            rows = reshape.sample(rows, factor, seed, fill)
+        origin = {"command": "transform", "options": given, "sources": [trace.origin for trace in opened]}
+        if len(opened) > 1 or (factor or 1) > 1 or laps:
+            rows = reshape.scale(pl.concat(fill(rows)), max(factor or 1, 1), seed)
+            rows = reshape.repeated(rows, laps) if laps else rows
+            write_trace(rows, path, origin)
+        else:
+            write_batches(fill(rows), path, origin, has_text=opened[0].has_text().any())
     lead = f", {warm:,} of them a lead-in," if (warm := (~rows["measured"]).sum()) else ""
     size = f"{counted(rows.height, 'request')}{lead} in {counted(rows['session'].n_unique(), 'session')}"
     span = format_time(rows["arrival_ns"][-1])
@@ -91,10 +101,12 @@ def _window(start: Time | None, end: Time | None, lead_in: Time | None) -> tuple
     return start_ns, end_ns, parse_time(lead_in or 0, "--lead-in", zero_ok=True)
 
 
-def _sessions_in(trace: Trace, window: tuple[int, int | None, int] | None) -> pl.DataFrame:
+def _sessions_in(
+    trace: Trace, window: tuple[int, int | None, int] | None, read: Callable[[int, int], pl.DataFrame]
+) -> pl.DataFrame:
     """Only the sessions that reach into the window are held, so a peak can be cut out of a trace of any size."""
     if window is None:
-        return trace.frame()
+        return read(0, len(trace))
     start_ns, end_ns, lead_in_ns = window
     is_inside = pl.col("arrival_ns").is_between(start_ns - lead_in_ns, end_ns or trace.duration_ns)
     with trace.reading():
@@ -103,7 +115,7 @@ def _sessions_in(trace: Trace, window: tuple[int, int | None, int] | None) -> pl
     starts = range(0, len(trace), trace.batch_rows)
     parts = [(start, is_held[start : start + trace.batch_rows]) for start in starts]
     needed = [(start, held) for start, held in parts if held.any()] or parts[:1]
-    return pl.concat(trace.rows(start, start + len(held)).filter(held) for start, held in needed)
+    return pl.concat(read(start, start + len(held)).filter(held) for start, held in needed)
 
 
 def _windowed(

@@ -62,24 +62,28 @@ def conversation(row: Row, rows_by_id: Mapping[int, Row]) -> list[Any]:
 
 
 def cut(trace: pl.DataFrame, kept: pl.Expr | pl.Series) -> pl.DataFrame:
-    """The kept rows of a trace from `read_trace`, each still rendering the same bytes.
+    """The kept rows of a trace from `read_trace`, each still rendering the same bytes, or those of its outline.
 
-    A row whose base is gone takes over its messages. A row that loses a parent no longer knows its think time.
+    A row that loses a parent no longer knows its think time.
     """
     rows = trace.filter(kept)
-    ids = rows["id"].implode()
+    parents = pl.col("parents").list.filter(pl.element().is_in(rows["id"].implode()))
+    rows = rows.with_columns(parents, pl.when(parents.list.len() == pl.col("parents").list.len()).then("think_ns"))
+    return with_own_history(rows, rows["id"], trace) if "added" in rows.columns else rows
+
+
+def with_own_history(rows: pl.DataFrame, kept_ids: pl.Series, history: pl.DataFrame) -> pl.DataFrame:
+    """A row whose base is not kept takes over its messages, from the rows of its session in `history`."""
+    ids = kept_ids.implode()
     orphaned = pl.col("base").is_not_null() & ~pl.col("base").is_in(ids)
     if (orphans := rows.filter(orphaned)).height:
-        related = trace.filter(pl.col("session").is_in(orphans["session"].implode()))
+        related = history.filter(pl.col("session").is_in(orphans["session"].implode()))
         by_id = {row["id"]: row for row in related.select("id", "base", "keep", "added").iter_rows(named=True)}
         whole = [conversation(by_id[orphan], by_id) for orphan in orphans["id"]]
         added = pl.Series("added", pa.array(whole, pa.large_list(MESSAGE)))
         rebased = orphans.with_columns(added, base=pl.lit(None, pl.Int64), keep=pl.lit(None, pl.Int64))
         rows = pl.concat([rows.filter(~orphaned), rebased]).rechunk().sort("arrival_ns", "id")
-    parents = pl.col("parents").list.filter(pl.element().is_in(ids))
     echoed = pl.element().struct["reply_to"]
     return rows.with_columns(
-        parents,
-        pl.when(parents.list.len() == pl.col("parents").list.len()).then("think_ns"),
-        pl.col("added").list.eval(pl.element().struct.with_fields(reply_to=pl.when(echoed.is_in(ids)).then(echoed))),
+        pl.col("added").list.eval(pl.element().struct.with_fields(reply_to=pl.when(echoed.is_in(ids)).then(echoed)))
     )

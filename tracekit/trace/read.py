@@ -30,6 +30,10 @@ TraceSource = StrPath | pl.DataFrame
 _BATCH_ROWS = 65_536
 _BATCH_FILE_BYTES = 8 << 20
 _UNREADABLE = (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError, msgspec.DecodeError)
+_OUTLINE = (
+    *("id", "arrival_ns", "interarrival_ns", "session", "parents", "think_ns", "measured"),
+    *("group", "model", "input_tokens", "output_tokens"),
+)
 _NO_EDGES = Edges(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
@@ -81,22 +85,16 @@ class Trace:
 
     def rows(self, start: int, stop: int, *, generate: bool = True) -> pl.DataFrame:
         """Some rows with every column. With `generate`, a row without messages is given them."""
-        with self.reading():
-            rows = self.columns(*DTYPES).slice(start, stop - start).collect()
-            before = self.columns("arrival_ns").slice(start - 1, 1).collect().item() if start else 0
-        if rows["session"].has_nulls():
-            named = pl.Series(self.ids[self._first_connected[start:stop]]).cast(pl.String)
-            rows = rows.with_columns(pl.col("session").fill_null(named))
-        rows = rows.with_columns(
-            pl.col("parents").fill_null([]).list.drop_nulls(),
-            pl.col("api").fill_null(DEFAULT_API.name),
-            pl.col("tokens_source").fill_null("file"),
-            pl.col("measured").fill_null(True),
-            interarrival_ns=pl.col("arrival_ns") - pl.col("arrival_ns").shift(fill_value=before),
+        rows = self._slice(start, stop, *DTYPES).with_columns(
+            pl.col("api").fill_null(DEFAULT_API.name), pl.col("tokens_source").fill_null("file")
         )
         check_content(rows, self.name)
         rows = self._without_credentials(rows)
         return self._with_generated(rows, start) if generate and rows["added"].has_nulls() else rows
+
+    def outline(self, start: int, stop: int) -> pl.DataFrame:
+        """Some rows, with only the columns by which rows are chosen and timed."""
+        return self._slice(start, stop, *_OUTLINE)
 
     def check_prompts(self) -> None:
         """Check every row's messages and whole length, which is much quicker than reading the rows."""
@@ -141,6 +139,19 @@ class Trace:
             raise InputError(
                 f'{self.name} is not a whole Parquet trace ({reason}). Convert other formats with "tracekit import".'
             ) from None
+
+    def _slice(self, start: int, stop: int, *names: str) -> pl.DataFrame:
+        with self.reading():
+            rows = self.columns(*names).slice(start, stop - start).collect()
+            before = self.columns("arrival_ns").slice(start - 1, 1).collect().item() if start else 0
+        if rows["session"].has_nulls():
+            named = pl.Series(self.ids[self._first_connected[start:stop]]).cast(pl.String)
+            rows = rows.with_columns(pl.col("session").fill_null(named))
+        return rows.with_columns(
+            pl.col("parents").fill_null([]).list.drop_nulls(),
+            pl.col("measured").fill_null(True),
+            interarrival_ns=pl.col("arrival_ns") - pl.col("arrival_ns").shift(fill_value=before),
+        )
 
     def _without_credentials(self, rows: pl.DataFrame) -> pl.DataFrame:
         found: set[str] = set()
@@ -207,7 +218,7 @@ class Trace:
         rows, bases = self._bases
         if not len(rows):
             return
-        has_text = self._has_text()
+        has_text = self.has_text()
         for bad, why in (
             (bases >= rows, "does not come before it"),
             (self._sessions[rows] != self._sessions[bases], "is in another session"),
@@ -217,7 +228,8 @@ class Trace:
                 row, base = self.ids[rows[bad.argmax()]], self.ids[bases[bad.argmax()]]
                 raise InputError(f"{self.name}: request {row} has base {base}, which {why}.")
 
-    def _has_text(self) -> Any:
+    def has_text(self) -> Any:
+        """For each row."""
         return _array(self.columns("options"), pl.col("options").is_not_null())
 
     @cached_property
@@ -245,7 +257,7 @@ class Trace:
             for name in ("input_tokens", "output_tokens")
         )
         holds = np.r_[True, rows[1:] != rows[:-1]][: len(rows)] & (parents < rows) & (prompts[parents] > 0)
-        holds &= (prompts[rows] >= prompts[parents] + replies[parents]) & ~self._has_text()[parents]
+        holds &= (prompts[rows] >= prompts[parents] + replies[parents]) & ~self.has_text()[parents]
         holds &= self._sessions[rows] == self._sessions[parents]
         generates = _array(self.columns("api"), ~pl.col("api").is_in(BATCH_APIS).fill_null(False))
         holds &= generates[rows] & generates[parents]

@@ -2,7 +2,7 @@
 
 A run is `failing` if over 1% of its requests failed, unless the server was shedding load, which is `overloaded`. It is
 also `overloaded` if its backlog was still climbing when the load ended, or held up most requests. It is `steady` only
-if neither could be so even were the requests that nobody timed as slow as the worst before them.
+if neither could be so even were the requests that nobody timed as slow as the worst around or before them.
 """
 
 import math
