@@ -119,6 +119,12 @@ def test_prefill_first_pauses_the_streams_that_run():
     assert [step(server) for _ in range(3)] == [(20 * MS, []), (20 * MS, [second]), (10 * MS, [first])]
 
 
+def test_prefill_first_admits_only_what_has_room_for_its_whole_reply():
+    server = engine(cache_tokens=160, prefill_first=True)
+    first, second = token_times(server, job("a", 32, 60), job("b", 32, 60))
+    assert (server.preemptions, second[0] > first[-1]) == (0, True)
+
+
 def test_the_latest_request_is_preempted_when_replies_fill_the_cache_and_goes_on_afterwards():
     server = engine(cache_tokens=160)
     first, second = token_times(server, job("a", 32, 100), job("b", 32, 100))

@@ -14,12 +14,6 @@ from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.cache import PrefixCache, TokenRun
 from tracekit.sim.spec import LARGEST, EngineSpec, attention_pairs
 
-# SGLang admits a request only if there is room for its reply, and for a share of what running replies still need.
-# The share falls with each decode step since the engine was idle. These are its defaults.
-_RESERVE_AT_FIRST, _RESERVE_AT_LEAST, _RESERVE_FALL_STEPS = 0.7, 0.098, 600
-_RESERVE_MOST_TOKENS = 4096
-_RESERVE_STAIR_STEPS = 30  # here the share falls in stairs, so that the steps between two are alike
-
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -73,7 +67,7 @@ class Engine:
         self.steps: StepRun | None = None  # those under way
         self.decode_steps = 0
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
-        self._finished_steps = self._idle_at_decode_step = 0
+        self._finished_steps = 0
         self._prefilling: list[Job] = []
         self._decodes = self._context = 0  # the decoding jobs, and their tokens
         self._unshared = 0  # the running jobs' room that is not in the cache's tree
@@ -179,9 +173,6 @@ class Engine:
             count = min(count, (self.capacity - self.tokens_in_use) // self._decodes)
         if self.waiting and self.waiting[0].first_step > self._finished_steps:
             count = min(count, self.waiting[0].first_step - self._finished_steps)
-        since_idle = self.decode_steps - self._idle_at_decode_step
-        if self.spec.prefill_first and self.waiting and since_idle < _RESERVE_FALL_STEPS:
-            count = min(count, _RESERVE_STAIR_STEPS - since_idle % _RESERVE_STAIR_STEPS)
         return count
 
     def _next_last_step(self) -> int:
@@ -200,8 +191,6 @@ class Engine:
         job, cache = self.waiting[0], self.cache
         if self.running and job.first_step > self._finished_steps:
             return False
-        if not self.running:
-            self._idle_at_decode_step = self.decode_steps
         cache.evict(self.capacity - self.tokens_in_use)  # for the tokens that were made since the last time
         shareable = self._shareable(job, job.tokens)
         found, held_already = cache.find(job.prefix, shareable)
@@ -223,14 +212,11 @@ class Engine:
         self._prefilling.append(job)
         return True
 
-    def _reserve(self, job: Job) -> float:
+    def _reserve(self, job: Job) -> int:
         """Room that must be left free beside the job's prompt."""
-        if not self.spec.prefill_first:
-            return self._decodes  # for this step's tokens
-        since_idle = self.decode_steps - self._idle_at_decode_step
-        fallen = min((since_idle - since_idle % _RESERVE_STAIR_STEPS) / _RESERVE_FALL_STEPS, 1)
-        share = _RESERVE_AT_FIRST - (_RESERVE_AT_FIRST - _RESERVE_AT_LEAST) * fallen
-        return min(job.output_tokens - job.generated, _RESERVE_MOST_TOKENS) + share * self._tokens_to_come
+        if self.spec.prefill_first:  # SGLang keeps room for the whole of every reply whose length is forced
+            return self._tokens_to_come + job.output_tokens - job.generated
+        return self._decodes  # for this step's tokens
 
     def _start_decoding(self, job: Job) -> None:
         job.generated += 1
