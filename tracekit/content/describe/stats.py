@@ -1,6 +1,7 @@
 """Describes a trace in figures. Messages are read a batch at a time, and only numbers are kept of them."""
 
-from typing import NamedTuple, cast
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -90,8 +91,19 @@ def totals_without_text(trace: Trace) -> TraceTotals:
 
 def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
     """The narrow columns of `Description.requests`, and what each prompt shares with an earlier one."""
+    # Which request brought each block is needed only at the end, and is most of what there is to keep.
+    with TemporaryFile() as brought:
+        batches, again = _read(trace, brought)
+        brought.seek(0)
+        found = [pl.DataFrame(np.load(brought)).join(again, on="block") for _ in batches]
+    requests = pl.concat(batches)
+    return requests, _prompts(requests, pl.concat(found).filter(pl.col("first") < pl.col("row")), trace)
+
+
+def _read(trace: Trace, brought: IO[bytes]) -> tuple[list[pl.DataFrame], pl.DataFrame]:
+    """The batches' narrow columns, and each `row` with its last known `block`. Each batch's new blocks are saved."""
     cache, encoder, start = IdealCache(holds_replies=True), BlockEncoder(b"inspect"), 0
-    batches, brought, last_known = [], [], []
+    batches, last_known = [], []
     stored = trace.columns("added").select(pl.col("added").is_not_null()).collect(engine="streaming").to_series()
     for rows in trace.batches():
         has_text, plain = rows["options"].is_not_null(), encoder.convert(rows)
@@ -110,13 +122,10 @@ def scan(trace: Trace) -> tuple[pl.DataFrame, PromptTree]:
             )
         )
         blocks = blocks.filter(pl.lit(hits.is_not_null()).gather("row")).with_columns(pl.col("row") + start)
-        brought.append(blocks.filter("is_new").select("block", first="row"))
+        np.save(brought, blocks.filter("is_new").select("block", first="row").to_numpy(structured=True))
         last_known.append(blocks.filter(~pl.col("is_new")).unique("row", keep="last").drop("is_new"))
         start += rows.height
-    requests = pl.concat(batches)
-    again = pl.concat(last_known)
-    again = pl.concat(each.join(again, on="block") for each in brought).filter(pl.col("first") < pl.col("row"))
-    return requests, _prompts(requests, again, trace)
+    return batches, pl.concat(last_known)
 
 
 def _prompts(requests: pl.DataFrame, again: pl.DataFrame, trace: Trace) -> PromptTree:
