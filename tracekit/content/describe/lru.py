@@ -53,7 +53,7 @@ def _reuses(prompts: PromptTree) -> tuple[Ints, Ints, Ints]:
     found = array("q")
     # For each branch, who used it last and how deep: the most recent, which is the shallowest, on top.
     stacks: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-    branches, depths, trunks, forks = (values.data for values in _branches(prompts))  # a fifth of lists' memory
+    branches, depths, trunks, forks = (values.tolist() for values in _branches(prompts))
     for request, (branch, depth) in enumerate(zip(branches, depths, strict=True)):
         while branch >= 0:
             stack = stacks[branch]
@@ -68,7 +68,6 @@ def _reuses(prompts: PromptTree) -> tuple[Ints, Ints, Ints]:
                 done = end
             stack.append((depth, request))
             branch, depth = trunks[branch], fork
-    del stacks
     pairs, tokens = np.frombuffer(found, np.int64).reshape(-1, 2).T
     pairs, pair_of = np.unique(pairs, return_inverse=True)
     return pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(pair_of, tokens).astype(np.int64)
