@@ -20,7 +20,7 @@ _MOST_BYTES = 512 << 20  # of whole replies; about ten million chunks
 _REPLY_BYTES, _READ_BYTES = 6000, 24  # besides their data: a reply's objects, and a read's times
 
 
-class Stream(Protocol):
+class OpenReply(Protocol):
     def decode_some(self) -> bool:
         """Tells whether more is left."""
 
@@ -28,12 +28,12 @@ class Stream(Protocol):
 class DecodingBacklog:
     def __init__(self, on_end: Callable[[Exchange], None]) -> None:
         self._on_end = on_end
-        self._needed: deque[tuple[int, Stream]] = deque()  # each with the time of its oldest read that waits
-        self._unneeded: deque[tuple[int, Stream]] = deque()
+        self._needed: deque[tuple[int, OpenReply]] = deque()  # each with the time of its oldest read that waits
+        self._unneeded: deque[tuple[int, OpenReply]] = deque()
         self._whole: deque[tuple[int, ReplyDecoder]] = deque()  # each with its size in memory
         self._whole_bytes = 0
 
-    def add_stream(self, stream: Stream, since_ns: int, *, is_needed: bool) -> None:
+    def add_stream(self, stream: OpenReply, since_ns: int, *, is_needed: bool) -> None:
         (self._needed if is_needed else self._unneeded).append((since_ns, stream))
 
     def add_whole(self, decoder: ReplyDecoder) -> None:
@@ -66,7 +66,7 @@ class DecodingBacklog:
         return True
 
 
-def _decode_oldest(streams: deque[tuple[int, Stream]], until_ns: int) -> bool:
+def _decode_oldest(streams: deque[tuple[int, OpenReply]], until_ns: int) -> bool:
     if not streams or streams[0][0] > until_ns:
         return False
     if not streams[0][1].decode_some():
