@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rig import errors, poisson, run_measured, show, witness
+from rig import certificate, errors, poisson, run_measured, show, witness
 
 OUTPUT_TOKENS = 200
 SECONDS = 6
@@ -59,10 +59,10 @@ def only_reading(rate, folder):
     return {"shared_stamps_%": 100 * shared, "held": shared <= 0.01}
 
 
-def replaying(python, rate, folder):
+def replaying(python, rate, folder, *, tls=False):
     poisson(rate / OUTPUT_TOKENS, SECONDS).write_parquet(folder / "trace.parquet")
-    with witness(folder) as server:
-        options = ["--url", server.url, "--workers", 1, "-o", "run"]
+    with witness(folder, pem=certificate(folder) if tls else None) as server:
+        options = ["--url", server.url, "--workers", 1, "-o", "run", *(["--ca-file", "ca.pem"] if tls else [])]
         run_measured([python, "-m", "tracekit", "replay", "trace.parquet", *options], cwd=folder, statuses=(0, 1))
     found = errors(folder / "run", server.truth())
     is_held = found["shared_stamps_%"] <= 1 and found["lateness_ms"] < 2 and found["ttft_error_ms"] < 0.1
@@ -92,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--span", type=int, nargs=2, default=[45_000, 180_000], metavar="CHUNKS_PER_S")
     given = parser.parse_args()
     loops = {"only reading": only_reading, "tracekit": partial(replaying, sys.executable)}
+    loops["tracekit over TLS"] = partial(replaying, sys.executable, tls=True)
     if given.before:
         loops["before"] = partial(replaying, given.before)
     limits = highest_held(loops, *given.span)

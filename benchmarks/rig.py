@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import trustme
 
 TRACEKIT = [sys.executable, "-m", "tracekit"]
 _BUILD = tempfile.TemporaryDirectory(prefix="witness-")
@@ -48,6 +49,14 @@ def witness(folder: Path, *, ttft_ms=50, itl_ms=10, end_ms=0, pem=None, seconds=
             yield Witness(f"{'https' if pem else 'http'}://127.0.0.1:{int(server.stdout.readline())}", log)
         finally:
             server.terminate()
+
+
+def certificate(folder: Path) -> Path:
+    """A key and certificate for the witness. Their authority is `ca.pem` beside them."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "key.pem")
+    return folder / "key.pem"
 
 
 def poisson(rate: float, seconds: float, input_tokens=500, output_tokens=200, seed=0) -> pl.DataFrame:

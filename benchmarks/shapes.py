@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import trustme
-from rig import TRACEKIT, errors, poisson, run_measured, show, witness
+from rig import TRACEKIT, certificate, errors, poisson, run_measured, show, witness
 
 
 def chunks_per_second(rate):
@@ -62,10 +61,7 @@ def measure(name, folder):
     trace, server_options, options = SHAPES[name]
     trace.write_parquet(folder / "trace.parquet")
     if server_options.get("pem"):
-        authority = trustme.CA()
-        authority.cert_pem.write_to_path(folder / "ca.pem")
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "key.pem")
-        server_options, options = server_options | {"pem": folder / "key.pem"}, [*options, "--ca-file", "ca.pem"]
+        server_options, options = server_options | {"pem": certificate(folder)}, [*options, "--ca-file", "ca.pem"]
     with witness(folder, **server_options) as server:
         command = [*TRACEKIT, "replay", "trace.parquet", "--url", server.url, "-o", "run", "--json", *options]
         usage = run_measured(command, limit_s=120, cwd=folder)

@@ -32,7 +32,7 @@ class WantRows(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    pass
+    opening_ns: int  # how long it needs before the zero, to open connections
 
 
 class WorkerCounts(msgspec.Struct, tag=True):

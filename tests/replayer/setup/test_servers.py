@@ -36,6 +36,18 @@ def test_certificates_are_verified(replay, tls, tmp_path):
             assert run.requests.select("input_tokens", "output_chunks").rows() == [(40, 500), (300_000, 500)]
 
 
+def test_handshakes_for_the_first_seconds_are_made_before_the_run(replay, tls):
+    connections = []
+
+    def count(call):
+        connections.append(len(call.server._connections))
+        call.answer()
+
+    with Scripted(count, tls=tls) as server:
+        run = replay({"arrival_ns": [0, *[10**9] * 29]}, server.url, insecure=True)
+    assert (set(run.requests["status"]), connections[0] >= 30) == ({"ok"}, True)
+
+
 class Tunnel(socketserver.StreamRequestHandler):
     def handle(self):
         if not self.rfile.peek():

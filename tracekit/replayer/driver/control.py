@@ -33,7 +33,7 @@ class Driver:
         self._unlogged: list[set[int]] = [set() for _ in workers]
         self._tracker = Tracker(writer.folder, None if plan.load.duration_ns else info.trace.requests)
         self._selector = selectors.DefaultSelector()
-        self._unready = len(workers)
+        self._unready, self._opening_ns = len(workers), 0
         self._clock = Clock()
         self._scraper = Scraper(plan.metrics, lambda: self._clock.now())
         self._ending: Ending | None = None
@@ -96,6 +96,7 @@ class Driver:
                     self._unlogged[number].update(ids)
                     self._channels[number].post(rows, lines)
             case Ready():
+                self._opening_ns = max(self._opening_ns, message.opening_ns)
                 self._unready -= 1
                 if not self._unready and not self._ending:
                     self._start()
@@ -112,7 +113,7 @@ class Driver:
                 self._selector.unregister(self._channels.pop(number).socket)
 
     def _start(self) -> None:
-        clock = self._clock = Clock(time.monotonic_ns() + _START_NS)
+        clock = self._clock = Clock(time.monotonic_ns() + _START_NS + self._opening_ns)
         self._info.start_unix_ns = clock.wall_zero_ns
         for number, channel in self._channels.items():
             channel.post(Start(clock.zero_ns + self._workers[number].lead_ns))

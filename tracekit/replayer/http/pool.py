@@ -17,6 +17,14 @@ _REST_NS = 250 * MS  # a server that closes after a stream has done so by then
 _RETRY_NS = 100 * MS  # between attempts to open spare connections to a server that refuses them
 _SPARES = 2  # for requests that come unannounced, when a reply ends
 _OPENING_AT_ONCE = 64  # so that opening ahead of time cannot overflow the server's accept queue
+HANDSHAKE_NS = 4 * MS  # roughly, at both ends together
+_MOST_AT_START = 750  # or the first would be too long idle before the last was open
+
+
+def connections_at_start(endpoints: list[Endpoint], requests: int) -> list[int]:
+    """For each endpoint, half as many again as the requests at hand. Handshakes in the ramp would stall the streams."""
+    each = min(requests * 3 // 2, _MOST_AT_START) // len(endpoints)
+    return [each if endpoint.url.scheme == "https" else 0 for endpoint in endpoints]
 
 
 class Pool:
@@ -35,6 +43,7 @@ class Pool:
         self.endpoint, self.poller = endpoint, poller
         self.first_token, self.over, self._on_end = on_first_token, on_over, on_end
         self.expected = 0  # requests that are soon due
+        self.at_start = 0  # connections to have open by the zero
         self.kernel_stamps = True
         self.busy: dict[Exchange, Connection] = {}
         self.backlog = DecodingBacklog(on_end)
@@ -75,7 +84,7 @@ class Pool:
                 else:
                     oldest.close()
                 return True
-        wanted = self.expected + (_SPARES if self.busy else 0)
+        wanted = max(self.expected + (_SPARES if self.busy else 0), self.at_start if now_ns < 0 else 0)
         if len(self._idle) + len(self._opening) >= wanted or len(self._opening) >= _OPENING_AT_ONCE:
             return False
         if now_ns < self._retry_ns:

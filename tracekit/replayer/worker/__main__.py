@@ -13,6 +13,7 @@ from tracekit.common.sockets import allow_open_files
 from tracekit.replayer.channel import Channel, Done, Ready
 from tracekit.replayer.http.client import Client
 from tracekit.replayer.http.clock import Clock
+from tracekit.replayer.http.pool import HANDSHAKE_NS, connections_at_start
 from tracekit.replayer.http.transport import LINUX, SO_TIMESTAMPNS, tls_context
 from tracekit.replayer.worker.log import Log
 from tracekit.replayer.worker.loop import Loop
@@ -44,11 +45,14 @@ def work(channel: Channel) -> None:
         while schedule.wants_rows(0) and not mailbox.stopped:
             if not mailbox.step(schedule, 0) and schedule.wants_rows(0):
                 mailbox.wait()
-        channel.post(Ready())
+        at_start = connections_at_start(plan.endpoints, schedule.timed)
+        channel.post(Ready(sum(at_start) * HANDSHAKE_NS))
         while mailbox.zero_ns is None and not mailbox.stopped:
             mailbox.wait()
         clock, log = Clock(mailbox.zero_ns), Log(plan.secrets, mailbox.post_part)
         client = Client(plan.endpoints, plan.deadlines, clock, log.chunk_columns)
+        for pool, count in zip(client.pools, at_start, strict=True):
+            pool.at_start = count
         mailbox.listen(client.poller)
         began_ns = time.process_time_ns()
         Loop(schedule, HttpSender(plan, schedule, builder, client), clock.now, mailbox, log).run()
