@@ -124,7 +124,7 @@ def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) ->
     for places, stored in batches(source, header, columns):
         lines = pl.int_range(lines_read, lines_read + stored.height, dtype=pl.UInt32, eager=True)
         lines_read += stored.height
-        is_row = stored.select(pl.any_horizontal(cells.trimmed(values).is_not_null() for values in stored)).to_series()
+        is_row = _has_a_value(stored)
         if header.separator:  # files that were joined end to end repeat their header
             is_row &= stored[columns[0]].str.strip_chars().ne_missing(columns[0].strip())
         places, lines, stored = places.filter(is_row), lines.filter(is_row), stored.filter(is_row)
@@ -136,6 +136,15 @@ def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) ->
             fields.append((values if field in VERBATIM else cells.trimmed(values)).alias(field))
         batch = pl.DataFrame(fields).with_columns(at=places, line=lines, is_picked=_picked(source, condition, stored))
         yield batch.filter(pl.any_horizontal(pl.col(*formulas).is_not_null()))
+
+
+def _has_a_value(stored: pl.DataFrame) -> pl.Series:
+    """One column usually settles it, which spares trimming whole prompts."""
+    found = pl.repeat(False, stored.height, eager=True)
+    for values in sorted(stored, key=pl.Series.estimated_size):
+        if not found.all():
+            found |= cells.trimmed(values).is_not_null()
+    return found
 
 
 def _picked(source: Source, condition: Formula | None, stored: pl.DataFrame) -> pl.Expr:
