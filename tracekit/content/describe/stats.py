@@ -42,11 +42,11 @@ class Description(NamedTuple):
 def describe(trace: Trace) -> Description:
     requests, prompts = scan(trace)
     curve = LruCurve(prompts, requests["measured"].to_numpy())
-    sessions = requests.group_by("session", maintain_order=True).agg(
-        pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")
-    )
+    # These queries are lazy, so that they copy only the columns that they use.
+    by_session = requests.lazy().group_by("session", maintain_order=True)
+    sessions = by_session.agg(pl.len(), ns=pl.max("arrival_ns") - pl.min("arrival_ns")).collect()
     gaps, fan_in = requests["arrival_ns"].diff().drop_nulls(), requests["parent_count"]
-    generating = requests.filter(~IS_BATCH)
+    generating = requests.lazy().filter(~IS_BATCH).select("input_tokens", "output_tokens").collect()
     figures: TraceFigures = {
         "trace": trace.name,
         **_totals(requests, trace.duration_ns),
@@ -169,7 +169,7 @@ def _totals_by(requests: pl.DataFrame, column: str, duration_ns: int) -> list[Na
     """The largest first. Empty where no request has a value."""
     if requests[column].null_count() == requests.height:
         return []
-    totals = requests.group_by(name=column).agg(**_total_columns(duration_ns))
+    totals = requests.lazy().group_by(name=column).agg(**_total_columns(duration_ns)).collect()
     largest = totals.sort("requests", "name", descending=[True, False]).head(_MOST_LISTED)
     return cast(list[NamedTotals], largest.to_dicts())
 
@@ -218,7 +218,7 @@ def _rate_over_time(arrival: pl.Series, duration_ns: int) -> RateOverTime:
 
 def _cache(curve: LruCurve, requests: pl.DataFrame) -> CacheNeeds:
     prompt = pl.col("prompt_tokens").filter(pl.col("hit_tokens").is_not_null())
-    total = requests.filter("measured").select(prompt.sum()).item()
+    total = requests.lazy().filter("measured").select(prompt.sum()).collect().item()
     most = max(curve.size_for(1.0) or 0, 1024)
     sizes = [1 << bits for bits in range(8, (most - 1).bit_length() + 1)] if total else []
     return {
