@@ -13,10 +13,12 @@ import trustme
 
 from tests.replayer.scripted import Scripted, delta
 from tracekit.common.errors import InputError, TracekitError
+from tracekit.replayer.http.pool import connections_at_start
 from tracekit.replayer.options import ReplayOptions
-from tracekit.replayer.plan import Deadlines, RequestSettings
+from tracekit.replayer.plan import Deadlines, Endpoint, RequestSettings, Row
 from tracekit.replayer.setup.probe import streams_without_acks
 from tracekit.replayer.setup.target import Target
+from tracekit.wire.urls import parse_url
 
 
 @pytest.fixture
@@ -44,8 +46,14 @@ def test_handshakes_for_the_first_seconds_are_made_before_the_run(replay, tls):
         call.answer()
 
     with Scripted(count, tls=tls) as server:
-        run = replay({"arrival_ns": [0, *[10**9] * 29]}, server.url, insecure=True)
+        run = replay({"arrival_ns": [0, *[10**9] * 29], "output_tokens": 200}, server.url, insecure=True)
     assert (set(run.requests["status"]), connections[0] >= 30) == ({"ok"}, True)
+
+
+def test_short_replies_get_few_connections_ahead_and_plain_http_none():
+    endpoints = [Endpoint(parse_url(url), ("127.0.0.1", 1)) for url in ("https://a", "http://b")]
+    short, long = (connections_at_start(endpoints, [Row(0, output_tokens=tokens)] * 400) for tokens in (1, 1000))
+    assert (short, long) == ([61, 0], [300, 0])
 
 
 class Tunnel(socketserver.StreamRequestHandler):

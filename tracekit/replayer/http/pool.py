@@ -9,7 +9,7 @@ from tracekit.replayer.http.decoder import ReplyDecoder
 from tracekit.replayer.http.exchange import Exchange
 from tracekit.replayer.http.poller import Poller
 from tracekit.replayer.http.transport import fault_of
-from tracekit.replayer.plan import Endpoint
+from tracekit.replayer.plan import Endpoint, Row
 from tracekit.replayer.worker.schedule import NEVER
 
 _IDLE_NS = 4 * SECOND  # Servers close idle connections after 5 s, so ours must go first.
@@ -18,12 +18,17 @@ _RETRY_NS = 100 * MS  # between attempts to open spare connections to a server t
 _SPARES = 2  # for requests that come unannounced, when a reply ends
 _OPENING_AT_ONCE = 64  # so that opening ahead of time cannot overflow the server's accept queue
 HANDSHAKE_NS = 4 * MS  # roughly, at both ends together
+# In tokens of a quick engine: how long a connection waits between two replies, and how long the ramp is taken to last.
+_TURNAROUND_TOKENS, _RAMP_TOKENS = 50, 250
+_RAMP_OVER_READ_AHEAD = 1.5  # only the first two seconds' rows are at hand
 _MOST_AT_START = 750  # or the first would be too long idle before the last was open
 
 
-def connections_at_start(endpoints: list[Endpoint], requests: int) -> list[int]:
-    """For each endpoint, half as many again as the requests at hand. Handshakes in the ramp would stall the streams."""
-    each = min(requests * 3 // 2, _MOST_AT_START) // len(endpoints)
+def connections_at_start(endpoints: list[Endpoint], first_rows: list[Row]) -> list[int]:
+    """For each endpoint. Handshakes during the ramp would stall the streams."""
+    # A short reply soon hands its connection on, and a server may count those that nobody needs against a limit.
+    held = sum(min((row.output_tokens or 0) + _TURNAROUND_TOKENS, _RAMP_TOKENS) for row in first_rows) / _RAMP_TOKENS
+    each = min(round(held * _RAMP_OVER_READ_AHEAD), _MOST_AT_START) // len(endpoints)
     return [each if endpoint.url.scheme == "https" else 0 for endpoint in endpoints]
 
 

@@ -45,7 +45,7 @@ def work(channel: Channel) -> None:
         while schedule.wants_rows(0) and not mailbox.stopped:
             if not mailbox.step(schedule, 0) and schedule.wants_rows(0):
                 mailbox.wait()
-        at_start = connections_at_start(plan.endpoints, schedule.timed)
+        at_start = connections_at_start(plan.endpoints, schedule.timed_rows)
         channel.post(Ready(sum(at_start) * HANDSHAKE_NS))
         while mailbox.zero_ns is None and not mailbox.stopped:
             mailbox.wait()

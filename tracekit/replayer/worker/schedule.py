@@ -117,9 +117,9 @@ class Schedule:
         return self._timed[0][0] if self._timed else NEVER
 
     @property
-    def timed(self) -> int:
-        """How many tasks wait only for their time, which comes in the next few seconds."""
-        return len(self._timed)
+    def timed_rows(self) -> list[Row]:
+        """Those that wait only for their time, which comes in the next few seconds."""
+        return [task.row for _, _, task in self._timed]
 
     def coming(self, until_ns: int) -> Task | None:
         """The next task that is due by then and has not been announced, so that it can be made ready."""
