@@ -33,7 +33,7 @@ class _Text(NamedTuple):
 
 
 def conversations_of(rows: pl.DataFrame, blocks: Callable[[pl.DataFrame], pl.DataFrame]) -> Positions:
-    """For each row, the first row of its conversation. `blocks` is asked for those of the rows that have no session."""
+    """For each row, the first row of its conversation. `blocks` is asked about rows that are a session each."""
     families = Trace(rows.select("id", "arrival_ns", "session", "parents")).families
     alone = np.flatnonzero(np.bincount(families)[families] == 1).astype(np.int32)
     if not len(alone):

@@ -75,10 +75,10 @@ def sample(rows: pl.DataFrame, fraction: float, seed: int = 0, fill: Fill = in_m
     return keep(rows, pl.Series(_chosen(conversations, fraction, seed, at_least=1)))
 
 
-def scale(rows: pl.DataFrame, factor: float, seed: int = 0) -> pl.DataFrame:
+def scale(rows: pl.DataFrame, factor: float, seed: int = 0, fill: Fill = in_memory) -> pl.DataFrame:
     """`factor` times the users in the same span: copies of the conversations that share only the common prefixes."""
     if factor <= 1:
-        return rows if factor == 1 else sample(rows, factor, seed)
+        return rows if factor == 1 else sample(rows, factor, seed, fill)
     sharing, whole = _sharing(rows, factor, "--scale"), int(factor)
     extra = np.flatnonzero(_chosen(sharing.conversations, factor - whole, seed, at_least=0))
     chosen = np.r_[np.tile(np.arange(rows.height), whole - 1), extra]

@@ -73,12 +73,14 @@ def transform(
             rows = reshape.sample(rows, fraction, seed, fill)
         if gap_ns is not None:
             rows = reshape.cap_gaps(rows, gap_ns)
-        if factor and factor < 1:
-            rows = reshape.sample(rows, factor, seed, fill)
+        if laps or (factor and factor > 1):  # copies are made of whole rows
+            rows, fill = pl.concat(fill(rows)), reshape.in_memory
+        if factor:
+            rows = reshape.scale(rows, factor, seed, fill)
+        if laps:
+            rows = reshape.repeated(rows, laps)
         origin = {"command": "transform", "options": given, "sources": [trace.origin for trace in opened]}
-        if len(opened) > 1 or (factor or 1) > 1 or laps:
-            rows = reshape.scale(pl.concat(fill(rows)), max(factor or 1, 1), seed)
-            rows = reshape.repeated(rows, laps) if laps else rows
+        if fill is reshape.in_memory:
             write_trace(rows, path, origin)
         else:
             write_batches(fill(rows), path, origin, has_text=opened[0].has_text().any())

@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from tracekit.trace.graph import Edges, first_connected, positions_of
-from tracekit.trace.history import Row
+from tracekit.trace.history import Row, without_absent_parents
 from tracekit.trace.schema import COLUMNS
 
 _ROWS_AT_A_TIME = 8192
@@ -52,16 +52,8 @@ def assemble(links: pl.DataFrame) -> pl.DataFrame:
         .sort("arrival_ns", "id")
         .with_columns(interarrival_ns=pl.col("arrival_ns").diff().fill_null(0))
     )
-    return _with_sessions_joined(_without_absent_parents(links)) if links.height else links
-
-
-def _without_absent_parents(links: pl.DataFrame) -> pl.DataFrame:
-    """Sampling can leave out a sub-agent that was found late. A row that loses a parent loses its think time too."""
-    ids = links["id"].implode()
-    if links["parents"].explode().drop_nulls().is_in(ids).all():
-        return links
-    present = pl.col("parents").list.filter(pl.element().is_in(ids))
-    return links.with_columns(present, pl.when(present.list.len() == pl.col("parents").list.len()).then("think_ns"))
+    # Sampling can leave out a sub-agent that was found late.
+    return _with_sessions_joined(without_absent_parents(links)) if links.height else links
 
 
 def _with_sessions_joined(links: pl.DataFrame) -> pl.DataFrame:

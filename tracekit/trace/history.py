@@ -62,14 +62,18 @@ def conversation(row: Row, rows_by_id: Mapping[int, Row]) -> list[Any]:
 
 
 def cut(trace: pl.DataFrame, kept: pl.Expr | pl.Series) -> pl.DataFrame:
-    """The kept rows of a trace from `read_trace`, each still rendering the same bytes, or those of its outline.
-
-    A row that loses a parent no longer knows its think time.
-    """
-    rows = trace.filter(kept)
-    parents = pl.col("parents").list.filter(pl.element().is_in(rows["id"].implode()))
-    rows = rows.with_columns(parents, pl.when(parents.list.len() == pl.col("parents").list.len()).then("think_ns"))
+    """The kept rows of a trace from `read_trace`, each still rendering the same bytes, or those of its outline."""
+    rows = without_absent_parents(trace.filter(kept))
     return with_own_history(rows, rows["id"], trace) if "added" in rows.columns else rows
+
+
+def without_absent_parents(rows: pl.DataFrame) -> pl.DataFrame:
+    """A row that loses a parent no longer knows its think time."""
+    ids = rows["id"].implode()
+    if rows["parents"].explode().drop_nulls().is_in(ids).all():
+        return rows
+    present = pl.col("parents").list.filter(pl.element().is_in(ids))
+    return rows.with_columns(present, pl.when(present.list.len() == pl.col("parents").list.len()).then("think_ns"))
 
 
 def with_own_history(rows: pl.DataFrame, kept_ids: pl.Series, history: pl.DataFrame) -> pl.DataFrame:

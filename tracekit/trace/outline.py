@@ -16,7 +16,7 @@ def filled(trace: Trace, outline: pl.DataFrame) -> Iterator[pl.DataFrame]:
     is_kept = np.zeros(len(trace), np.bool_)
     is_kept[places] = True
     needed_until = _needed_until(trace.families, is_kept)
-    history: list[pl.DataFrame] = []
+    history = pl.DataFrame()
     for start in range(0, len(trace), trace.batch_rows):
         stop = min(start + trace.batch_rows, len(trace))
         is_needed = needed_until[start:stop] >= start
@@ -24,10 +24,10 @@ def filled(trace: Trace, outline: pl.DataFrame) -> Iterator[pl.DataFrame]:
             continue
         rows = trace.rows(start, stop)
         messages = rows.select("session", "id", "base", "keep", "added", until=needed_until[start:stop])
-        history = [pl.concat([*history, messages]).filter(pl.col("until") >= start)]
+        history = pl.concat([history, messages], how="diagonal").filter(pl.col("until") >= start)
         if is_kept[start:stop].any():
             first, after = np.searchsorted(places, [start, stop])
-            kept = with_own_history(rows.filter(is_kept[start:stop]), outline["id"], history[0])
+            kept = with_own_history(rows.filter(is_kept[start:stop]), outline["id"], history)
             yield kept.with_columns(outline[first:after])
 
 

@@ -102,7 +102,7 @@ class Feed:
         """Rows as JSON, in the order that the schedule needs."""
         trace, knows_the_past = self._trace, True
         cache = IdealCache(holds_replies=self._selection.live_history)
-        has_text = trace.columns("options").select(pl.col("options").count()).collect(engine="streaming").item()
+        has_text = trace.has_text().any()
         with closing(block_scratch(len(trace) * self._load.speed * SECOND / max(trace.duration_ns, 1))) as scratch:
             encoder = BlockEncoder(secrets.token_bytes(32), scratch)
             for order, rows in in_order(trace, self._order, _TEXT_ROWS_AT_A_TIME if has_text else _ROWS_AT_A_TIME):
