@@ -8,12 +8,12 @@ import orjson
 Json = dict[str, Any]
 
 
-def loads(data: bytes | str) -> Any:
-    """Raises ValueError on what is not JSON, or is nested more than about 1,000 deep."""
+def loads(data: bytes | str, errors: str = "replace") -> Any:
+    """Raises ValueError on what is not JSON, or is nested more than about 1,000 deep. `errors` is for bad UTF-8."""
     try:
         return orjson.loads(data)
     except ValueError:
-        text = data if isinstance(data, str) else data.decode(errors="replace")
+        text = data if isinstance(data, str) else data.decode(errors=errors)
         try:
             return json.loads(text, parse_constant=lambda _: None)
         except RecursionError:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from tracekit.common.jsonio import dumps, loads
 from tracekit.wire import conversation
@@ -17,11 +19,10 @@ CountTokens = Callable[[str], float]
 
 ROLES = ["system", "user", "assistant", "tool"]
 _MEDIA = re.compile(r"image|audio|video|file\b|document|screenshot")
-_WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
 _DEEPEST = 32
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct, frozen=True, gc=False):
     kind: str  # text, call or media
     text: str
     call_id: str = ""
@@ -38,24 +39,26 @@ def tokens_by_length(text: str) -> float:
 
 def shown(message: Message) -> list[Part]:
     """Text, tool calls and media in order. Reasoning is left out, since apps and templates often drop it."""
-    return list(_shown(message.parts))
+    return _shown(message.parts)
 
 
-def _shown(parts: list[conversation.Part]) -> Iterator[Part]:
+def _shown(parts: list[conversation.Part]) -> list[Part]:
+    found = []
     for part in parts:
         match part:
-            case Text(text):
-                yield Part("text", text)
+            case Text():
+                found.append(Part("text", part.text))
             case ToolCall(call_id, name, arguments):
-                yield _call({"name": name, "arguments": arguments}, call_id)
-            case ToolResult(_, result):
-                yield from _shown(result)
+                found.append(_call({"name": name, "arguments": arguments}, call_id))
+            case ToolResult():
+                found += _shown(part.parts)
             case Media(_, url):
-                yield Part("media", url)
+                found.append(Part("media", url))
             case ToolOffer(tools):
-                yield Part("text", tools_text(tools))
+                found.append(Part("text", tools_text(tools)))
             case Other(what, value):
-                yield Part("media" if _MEDIA.search(what) else "text", dumps(_canonical(value)).decode())
+                found.append(Part("media" if _MEDIA.search(what) else "text", dumps(_canonical(value)).decode()))
+    return found
 
 
 def tools_text(tools: list[Tool | Other]) -> str:
@@ -88,17 +91,12 @@ def _canonical(value: Any, depth: int = 0) -> Any:
 
 
 def visible_text(role: str, parts: list[Part]) -> str:
-    text = "".join(part.text for part in parts if part.kind == "text")
-    return text.rpartition("</think>")[2] if role == "assistant" else text
+    text = "".join([part.text for part in parts if part.kind == "text"])
+    return text.rpartition("</think>")[2] if role == "assistant" and "<" in text else text
 
 
 def estimated_tokens(parts: list[Part], count: CountTokens) -> float:
     return sum([MEDIA_TOKENS if part.kind == "media" else count(part.text) for part in parts])
-
-
-def words_of(text: str) -> list[str]:
-    """Without punctuation, so that a passage is found again inside quotes, markup or JSON."""
-    return _WORD.findall(text.replace("\\n", " "))
 
 
 def strings_in(value: Any, depth: int = 0) -> Iterator[str]:

@@ -38,6 +38,6 @@ LAYOUT = Layout(
         "reply": "response",
     },
     tokens_source="server",
-    placeholder="litellm_truncated|redacted-by-litellm",
+    placeholders=("litellm_truncated", "redacted-by-litellm"),
     adjust=_without_placeholders,
 )

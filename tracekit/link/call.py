@@ -8,7 +8,7 @@ from tracekit.common.jsonio import Json
 from tracekit.wire.apis import DEFAULT_API
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Call:
     api: str = DEFAULT_API.name
     body: Json

@@ -42,11 +42,18 @@ class Capture(msgspec.Struct, gc=False):
 
 def to_call(capture: Capture, session_header: str | None = None, timed: RecordedReply | None = None) -> Call | None:
     """None for a request that only looks like an LLM call. Raises ValueError if its body cannot be read."""
-    api, headers = APIS[capture.api], capture.headers
     try:
-        body = loads(b"".join(decoded(capture.body, headers.get("content-encoding", ""))))
+        body = loads(b"".join(decoded(capture.body, capture.headers.get("content-encoding", ""))))
     except ValueError:
         raise ValueError("its body is not JSON, or is too deep or too large") from None
+    return call_with_body(capture, body, session_header, timed)
+
+
+def call_with_body(
+    capture: Capture, body: object, session_header: str | None = None, timed: RecordedReply | None = None
+) -> Call | None:
+    """The same, where the body has been parsed."""
+    api, headers = APIS[capture.api], capture.headers
     if not isinstance(body, dict) or not api.is_call(body):
         return None
 

@@ -6,7 +6,7 @@ from tracekit.content.messages import CountTokens, Part, estimated_tokens, visib
 
 _HASH_BITS = (1 << 63) - 1
 _UNIQUE_ID_CHARS = 12  # servers that count their tool calls, as call_0, give the same ids to everyone
-_ASCII_SPACES = dict.fromkeys(code for code in range(128) if chr(code).isspace())
+_ASCII_SPACES = bytes(code for code in range(128) if chr(code).isspace())
 
 
 class Fingerprint(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -37,7 +37,7 @@ NO_REPLY = Fingerprint("assistant")
 def fingerprint_of(role: str, parts: list[Part], count: CountTokens) -> Fingerprint:
     """Hashes are added up, so that it makes no difference how the parts are spread over messages."""
     text = visible_text(role, parts)
-    squeezed = text.translate(_ASCII_SPACES) if text.isascii() else "".join(text.split())
+    squeezed = text.encode().translate(None, _ASCII_SPACES).decode() if text.isascii() else "".join(text.split())
     digest, chars = (hash((role, squeezed)) if squeezed else 0), len(squeezed)
     tool_calls = call_ids = unique_call_id = 0
     for part in parts:

@@ -3,6 +3,7 @@
 It can go to the disk, so it holds hashes and numbers only, apart from the session's name.
 """
 
+import sys
 from array import array
 from collections.abc import Hashable, Iterable
 
@@ -10,6 +11,7 @@ import msgspec
 
 from tracekit.common.scratch import Scratch
 from tracekit.link.fingerprint import Fingerprint
+from tracekit.link.words import Passage
 
 _MOST_CANDIDATES = 256  # under one key; more would slow every request that sends a common prompt
 _MOST_FILED = 20_000  # under one key, such as that of a prompt that everyone sends
@@ -19,9 +21,7 @@ _ID_BYTES = 8
 class Quote(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A passage of a reply that may turn up inside another prompt."""
 
-    opening: int  # a hash of its first words
-    size: int  # in bytes
-    digest: int
+    passage: Passage
     is_argument: bool  # of a tool call, so that a prompt with it is a sub-agent's
 
 
@@ -46,7 +46,7 @@ class LinkedRequest(msgspec.Struct, gc=False, array_like=True):
     conversation_start_ns: int = 0
     lead: int = 0  # for a sub-agent, the key under which its lead looks for finished ones
     spawned_by: int | None = None  # the request that started it, where content shows that
-    answer: Quote | None = None  # a sub-agent's, however short
+    answer: Passage | None = None  # a sub-agent's, however short
     quotes: tuple[Quote, ...] = ()
     correction: float = 0.0  # the tokens counted by the server, less those estimated
     is_trimmed: bool = False  # so that another with the same prompt need not have the same past
@@ -91,7 +91,7 @@ class RequestIndex:
             self.file(request, name)
 
     def file(self, request: LinkedRequest, name: int) -> None:
-        ids = (self._filed.get(name) or b"") + array("q", [request.id]).tobytes()
+        ids = (self._filed.get(name) or b"") + request.id.to_bytes(_ID_BYTES, sys.byteorder)
         self._filed.put(name, ids[-_MOST_FILED * _ID_BYTES :])
 
     def unfile(self, request: LinkedRequest, name: int) -> None:

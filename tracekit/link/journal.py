@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 import orjson
@@ -45,9 +45,9 @@ def start_journal(path: Path, origin: Mapping[str, object]) -> None:
         file.write(_header(origin))
 
 
-def temporary_journal() -> BinaryIO:
+def temporary_journal() -> IO[bytes]:
     """A file with no name, for a `JournalWriter` and then a `Journal`."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
     file.write(_header({}))
     return file
 
@@ -57,7 +57,7 @@ def _header(origin: Mapping[str, object]) -> bytes:
 
 
 class JournalWriter:
-    def __init__(self, journal: Path | BinaryIO) -> None:
+    def __init__(self, journal: Path | IO[bytes]) -> None:
         self._file = journal.open("r+b", buffering=0) if isinstance(journal, Path) else journal
         self._size = self._file.seek(0, os.SEEK_END)
         self._texts = 0
@@ -119,7 +119,7 @@ def read_journal(path: StrPath) -> pl.DataFrame:
 class Journal:
     """Reads a journal twice: for the links of all its rows, and then for their content, a batch at a time."""
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
+    def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
         links, used = [pl.DataFrame(schema=LINKS)], []
         with self._reading():

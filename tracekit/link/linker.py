@@ -31,10 +31,11 @@ from tracekit.link.index import LinkedRequest, PastPrompt, RequestIndex, key
 from tracekit.link.journal import Journal, JournalWriter, temporary_journal
 from tracekit.link.match import Match, PromptTurns, TurnFinder, keys_for_next_turn, reply_key
 from tracekit.link.prompt import PromptReader, Texts, WholePrompt
-from tracekit.link.quotes import NewWords, QuoteFinder, answer_in
+from tracekit.link.quotes import QuoteFinder
 from tracekit.link.retrieval import Retrievals, batch_tokens
 from tracekit.link.split import SplitCall, split_call
 from tracekit.link.spool import CallSpool
+from tracekit.link.words import NewWords, passage_of, reply_words
 from tracekit.wire.apis import APIS
 
 __all__ = ["Call", "Linker", "link_on_disk"]
@@ -126,9 +127,10 @@ class Linker:
         counts = _counts(call, estimate + (base.correction if base and is_mostly_base else 0), request)
         request.correction = counts["input_tokens"] - estimate
         if request.status in _ANSWERED:
-            self._retrievals.remember_reply(request, reply_parts)
-            self._quotes.remember(request, reply_parts, new_words)
-            request.answer = answer_in(reply_parts) if request.lead else None
+            said = reply_words(reply_parts)
+            self._retrievals.remember_reply(request, said)
+            self._quotes.remember(request, said, new_words)
+            request.answer = passage_of(said.text) if request.lead and said.text else None
         replied_by = _replied_by(prompt, history, match, previous_prompt)
         self._remember(request, call, prompt, history, replied_by, reply_items, parents)
 

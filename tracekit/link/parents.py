@@ -10,8 +10,8 @@ A sub-agent's last answer is filed under its lead, and taken out by the turn tha
 from typing import TypedDict
 
 from tracekit.link.index import LinkedRequest, RequestIndex, key
-from tracekit.link.quotes import NewWords
 from tracekit.link.split import SplitCall
+from tracekit.link.words import NewWords
 
 
 class Adoption(TypedDict):
@@ -131,7 +131,7 @@ def _joined(index: RequestIndex, request: LinkedRequest, previous: LinkedRequest
     joined = []
     for name in names:
         for other in index.under(name):
-            is_answered = _was_a_tool_of(previous, other) or (other.answer and new.hold_answer(other.answer))
+            is_answered = _was_a_tool_of(previous, other) or (other.answer and new.hold(other.answer))
             if is_answered and other.done_ns <= request.start_ns:
                 index.unfile(other, name)
                 joined.append(other)

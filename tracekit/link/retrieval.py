@@ -11,34 +11,25 @@ Only the last minute matters, so all of this is kept in memory, and as hashes.
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tracekit.common.units import SECOND
-from tracekit.content.messages import Part, strings_in, visible_text
 from tracekit.link.index import LinkedRequest
 from tracekit.link.parents import Adoption
 from tracekit.link.prompt import WholePrompt
-from tracekit.link.quotes import NewWords, as_words
+from tracekit.link.words import OPENING_WORDS, NewWords, Passage, ReplyWords, Words, as_words, passage_of
 
 _USED_WITHIN_NS = 60 * SECOND
 _USED_AGAIN_WITHIN_NS = 10 * SECOND  # as by one call for each passage; later, it is more likely another user's question
 _MOST_QUERIES = 8  # a larger batch is documents being indexed, and nothing waits for those
 _LONGEST_QUERY_CHARS = 4000
 _LEAST_CHARS = 8  # a shorter query turns up in any prompt by chance
-_OPENING_WORDS = 4
 _MOST_CANDIDATES = 256  # under one key
-
-
-class _Query(NamedTuple):
-    opening: tuple[int, int]  # how many words it opens with, and their hash
-    words: int
-    digest: int
 
 
 @dataclass(slots=True, eq=False)
 class _Retrieval:
     request: LinkedRequest
-    queries: list[_Query]
+    queries: list[Passage]
     first: LinkedRequest  # of its chain, such as the embedding before a rerank
     after: int | None  # the generating request that the chain waited for
     is_one_text: bool  # a prompt that quotes one of several has most likely retrieved it, as a passage
@@ -100,24 +91,23 @@ class Retrievals:
         if retrieval := self._by_id.get(attempt.id):
             retrieval.is_replaced = True
 
-    def remember_reply(self, request: LinkedRequest, reply: list[Part]) -> None:
+    def remember_reply(self, request: LinkedRequest, reply: ReplyWords) -> None:
         """A reply's short texts may be the query of the next call."""
-        arguments = (text for part in reply if part.arguments for text in strings_in(part.arguments))
-        for text in (visible_text("assistant", reply), *arguments):
-            if query := _query(text):
-                self._written.pop(query.digest, None)
-                self._written[query.digest] = request
+        for words in (reply.text, *reply.arguments):
+            if _may_be_query(words):
+                self._written.pop(digest := hash(words), None)
+                self._written[digest] = request
         while (oldest := next(iter(self._written), None)) is not None:
             if self._written[oldest].done_ns >= request.start_ns - _USED_WITHIN_NS:
                 break
             del self._written[oldest]
 
-    def _same_query(self, request: LinkedRequest, queries: list[_Query]) -> _Retrieval | None:
+    def _same_query(self, request: LinkedRequest, queries: list[Passage]) -> _Retrieval | None:
         """A rerank follows the embedding of its query. Two calls of one API are two users' instead."""
         candidates = [
             each
             for query in queries
-            for each in self._by_opening[query.opening[0]].get(query.opening[1], ())
+            for each in self._by_opening[_opening_words(query)].get(query.opening, ())
             if query in each.queries and each.request.api != request.api and not each.is_used
         ]
         return _likeliest(request, None, candidates)
@@ -125,13 +115,11 @@ class Retrievals:
     def _quoted(self, new: NewWords) -> dict[int, list[_Retrieval]]:
         """The recent batches whose query stands among the new words, by that query's digest."""
         found: dict[int, list[_Retrieval]] = defaultdict(list)
-        words = new.text.split()
         for length, filed in self._by_opening.items():
-            openings = map(hash, zip(*(words[skip:] for skip in range(length)), strict=False)) if filed else ()
-            for place, opening in enumerate(openings):
+            for place, opening in enumerate(new.openings(length) if filed else ()):
                 for each in filed.get(opening, ()):
                     for query in each.queries if each.is_one_text else ():
-                        if hash(tuple(words[place : place + query.words])) == query.digest:
+                        if new.hold_at(place, query):
                             found[query.digest].append(each)
         return found
 
@@ -154,7 +142,7 @@ class Retrievals:
                         del lists[name]
 
     def _places(self, retrieval: _Retrieval) -> list[tuple[dict[int, list[_Retrieval]], int]]:
-        openings = {query.opening for query in retrieval.queries}
+        openings = {(_opening_words(query), query.opening) for query in retrieval.queries}
         places = [(self._by_opening[length], opening) for length, opening in openings]
         return places if retrieval.after is None else [*places, (self._by_after, retrieval.after)]
 
@@ -195,14 +183,15 @@ def _may_wait_for(request: LinkedRequest, earlier: LinkedRequest) -> bool:
     return earlier.id < request.id and 0 <= request.start_ns - earlier.done_ns <= _USED_WITHIN_NS and not is_stranger
 
 
-def _queries_in(text: str) -> list[_Query]:
+def _queries_in(text: str) -> list[Passage]:
     """The text, and what follows its last colon, since many models want an instruction such as `query: ` first."""
-    return [query for query in map(_query, dict.fromkeys([text, text.rpartition(":")[2]])) if query]
+    texts = [each for each in dict.fromkeys([text, text.rpartition(":")[2]]) if len(each) <= _LONGEST_QUERY_CHARS]
+    return [passage_of(words) for words in map(as_words, texts) if _may_be_query(words)]
 
 
-def _query(text: str) -> _Query | None:
-    words = tuple(as_words(text).split()) if len(text) <= _LONGEST_QUERY_CHARS else ()
-    if len(words) < 2 or len(b" ".join(words)) < _LEAST_CHARS:
-        return None
-    opening = words[:_OPENING_WORDS]
-    return _Query((len(opening), hash(opening)), len(words), hash(words))
+def _may_be_query(words: Words) -> bool:
+    return len(words) > 1 and _LEAST_CHARS <= len(" ".join(words)) <= _LONGEST_QUERY_CHARS
+
+
+def _opening_words(query: Passage) -> int:
+    return min(query.length, OPENING_WORDS)

@@ -68,7 +68,7 @@ def _cleaned(value: Any, field: str, found: set[str], depth: int) -> Any:
         return value
     kept, is_changed = {}, False
     for name, inner in value.items():
-        if _is_prompt(name, value):
+        if (type(inner) is str and name in _TEXT_FIELDS) or _is_prompt(name, value):
             kept[name] = inner
         elif _is_credential(name, inner):
             found.add(name)

@@ -14,7 +14,7 @@ from tracekit.formats.ingest.source import Source
 from tracekit.formats.tables.cells import translated
 from tracekit.formats.tables.checks import kept
 from tracekit.formats.tables.table import cell_text
-from tracekit.link.capture import Capture, to_call
+from tracekit.link.capture import Capture, call_with_body
 from tracekit.link.linker import Call
 from tracekit.trace.history import Row
 from tracekit.trace.validate import DTYPES
@@ -134,7 +134,7 @@ def _logged_reply(api: str, text: str) -> list[Any] | None:
 
 def _decoded_reply(api: str, body: Json, start_ns: int, text: str) -> Call | None:
     """None if the text is neither a reply nor an error of that API."""
-    decoded = to_call(Capture(api, start_ns, body=[dumps(body)], reply=[text.encode()]))
+    decoded = call_with_body(Capture(api, start_ns, reply=[text.encode()]), body)
     if decoded and not decoded.reply and not mapping(parsed(text)).get("error"):
         return None
     return decoded

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import IO, Annotated, Any, AnyStr
 
 import msgspec
 import polars as pl
@@ -34,8 +34,9 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".har"}
 _SAMPLED_RECORDS = 1000
 _SAMPLED_BYTES = 16 << 20
 _PIECE_CHARS = 8 << 20
-_LINES_CHARS = 256 << 10  # of JSON lines at a time; pieces that stay in the CPU's cache are read twice as fast
+_BUFFER_BYTES = 256 << 10  # what stays in the CPU's cache is read twice as fast
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).'
 _BLANKS = re.compile(r"\s*")
 
 
@@ -66,7 +67,7 @@ class Source:
             with path.open("rb") as file:
                 magic = file.read(4)
             self._codec = codec_of(magic)
-            with pa.input_stream(path, self._codec) as stream:
+            with self._stream() as stream:
                 head = stream.read(_HEAD_BYTES)
         self.is_parquet = magic == b"PAR1"
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh", b"\xfd7zXZ", b"PAR1")) and not self.is_parquet:
@@ -112,19 +113,15 @@ class Source:
             reason = str(error).partition("\n")[0][:200]
             raise self.error(f"cannot be read: {reason}.") from None
 
-    def pieces(self, chars: int = _PIECE_CHARS) -> Iterator[str]:
+    def pieces(self) -> Iterator[str]:
         """The text, in pieces of whole lines."""
         size = 0
-        with self._reading(), self._text() as text:
+        with self._reading(), io.TextIOWrapper(self._stream(), self._encoding) as text:
             # The first piece is small, since it is also read to tell the format.
-            while piece := text.read(chars if size else 1 << 16):
-                rest = text.readline(MAX_DOCUMENT_BYTES if self.is_json and not size else MAX_BODY_BYTES)
-                size += len(piece) + len(rest)
-                if not rest.endswith("\n") and text.read(1):
-                    raise self.error(f"has a line of over {len(rest) >> 20} MB, which is past the limit.")
-                if self._codec and size > MAX_DECOMPRESSED_BYTES:
-                    raise self.error(f"unpacks to over {MAX_DECOMPRESSED_BYTES >> 30} GB. Split it.")
-                yield piece + rest
+            while piece := text.read(_PIECE_CHARS if size else 1 << 16):
+                piece += self._rest_of_line(text, size)
+                size = self._within_limit(size + len(piece))
+                yield piece
 
     def records(self) -> Iterator[tuple[int, Json]]:
         """The file's objects, or with --rows the objects nested in them, each with its number."""
@@ -167,7 +164,7 @@ class Source:
                     (row for batch in file.iter_batches(256) for row in pl.DataFrame(batch).to_dicts()), 1
                 )
             return
-        for at, record in self._lines() if self._document is None else enumerate(self._document, 1):
+        for at, record in self._line_values() if self._document is None else enumerate(self._document, 1):
             if not isinstance(record, dict):
                 raise self.error("is not a JSON object.", at)
             yield at, record
@@ -175,11 +172,11 @@ class Source:
     @cached_property
     def _document(self) -> list[Any] | None:
         """None for JSON Lines. Otherwise the items of a list, or the values that stand one after another."""
+        if _is_json_lines(line for line in self._lines() if not line.isspace()):
+            self.unit = "line"
+            return None
         pieces: list[str] = []
         for piece in self.pieces():
-            if not pieces and _is_json_lines(piece):
-                self.unit = "line"
-                return None
             pieces.append(piece)
             if sum(map(len, pieces)) > MAX_DOCUMENT_BYTES:
                 raise self.error(f"is a JSON document of over {MAX_DOCUMENT_BYTES >> 30} GB. Write it as JSON Lines.")
@@ -197,25 +194,48 @@ class Source:
             values = [values[0]["data"]]  # as web APIs wrap a list
         return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
-    def _lines(self) -> Iterator[tuple[int, Any]]:
-        lines = (line for piece in self.pieces(_LINES_CHARS) for line in _lines_of(piece))
-        for at, line in enumerate(lines, 1):
-            if line and not line.isspace():
+    def _line_values(self) -> Iterator[tuple[int, Any]]:
+        for at, line in enumerate(self._lines(), 1):
+            if not line.isspace():
                 try:
-                    yield at, loads(line)
+                    yield at, loads(line, "strict")
+                except UnicodeError:
+                    raise self.error(_NOT_UTF8) from None
                 except ValueError as error:
                     reason = getattr(error, "msg", error)
                     raise self.error(f"is not valid JSON ({reason}). Mend or remove it.", at) from None
 
-    def _text(self) -> TextIO:
-        return io.TextIOWrapper(pa.input_stream(self.path, self._codec), self._encoding)
+    def _lines(self) -> Iterator[bytes]:
+        """As UTF-8, which a JSON parser takes twice as fast as text."""
+        size = 0
+        with self._reading():
+            stream = pa.transcoding_input_stream(self._stream(), self._encoding, "utf-8")
+            with io.BufferedReader(stream, _BUFFER_BYTES) as file:
+                while line := self._rest_of_line(file, size):
+                    size = self._within_limit(size + len(line))
+                    yield line
+
+    def _rest_of_line(self, file: IO[AnyStr], size_read: int) -> AnyStr:
+        most = MAX_DOCUMENT_BYTES if self.is_json and not size_read else MAX_BODY_BYTES
+        line = file.readline(most + 1)
+        if len(line) > most:
+            raise self.error(f"has a line of over {most >> 20} MB, which is past the limit.")
+        return line
+
+    def _within_limit(self, size_read: int) -> int:
+        if self._codec and size_read > MAX_DECOMPRESSED_BYTES:
+            raise self.error(f"unpacks to over {MAX_DECOMPRESSED_BYTES >> 30} GB. Split it.")
+        return size_read
+
+    def _stream(self) -> Any:
+        return pa.input_stream(self.path, self._codec)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except UnicodeError:
-            raise self.error('is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from None
+            raise self.error(_NOT_UTF8) from None
         except (OSError, pa.ArrowException) as error:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -259,24 +279,15 @@ def _items_at(record: Json, path: list[str]) -> Iterator[Json]:
             yield from _items_at(nested, path[1:]) if path[1:] else [nested]
 
 
-def _lines_of(text: str) -> Iterator[str]:
-    """On long lines, `find` is ten times as fast as `split`."""
-    start = 0
-    while (end := text.find("\n", start)) >= 0:
-        yield text[start:end]
-        start = end + 1
-    yield from [text[start:]] if start < len(text) else ()
-
-
 def codec_of(data: bytes) -> str | None:
     return next((codec for opening, codec in _CODECS.items() if data.startswith(opening)), None)
 
 
-def _is_json_lines(opening: str) -> bool:
+def _is_json_lines(lines: Iterator[bytes]) -> bool:
     """Whether an object fills the first line. A lone line with a list under `data` is a document all the same."""
-    first, *rest = opening.lstrip().split("\n", 1)
+    first = next(lines, b"").lstrip()
     try:
-        record = first.startswith("{") and loads(first)
+        record = first.startswith(b"{") and loads(first)
     except ValueError:
         return False
-    return isinstance(record, dict) and ("data" not in record or bool("".join(rest).strip()))
+    return isinstance(record, dict) and ("data" not in record or any(lines))

@@ -16,7 +16,7 @@ from tracekit.formats.tables.choose import choose_formulas, missing_column
 from tracekit.formats.tables.fields import COUNTS, MOMENTS, SPANS, TEXTS, USUAL_NAMES, VERBATIM
 from tracekit.formats.tables.formulas import Formula, find_formula
 from tracekit.formats.tables.table import Header, batches, headers
-from tracekit.formats.tables.texts import texts, without_texts
+from tracekit.formats.tables.texts import abridgers, texts, without_texts
 
 _COLUMN_OF = {"id": "request_id", **{field: f"{field}_ns" for field in (*MOMENTS, *SPANS)}}
 _LEAST = [USUAL_NAMES["arrival"], [name for field in ("input_tokens", *TEXTS) for name in USUAL_NAMES[field]]]
@@ -30,7 +30,7 @@ class Layout:
     block_size: int = 512
     tokens_source: str = "file"
     fits: Callable[[pl.DataFrame], bool] = lambda _: True  # is shown the first rows' fields, as text
-    placeholder: str | None = None  # a pattern that shows a prompt to have been cut short or hidden
+    placeholders: tuple[str, ...] = ()  # words that show a prompt to have been cut short or hidden
     adjust: Callable[[pl.DataFrame], pl.DataFrame] = lambda rows: rows
 
     def recognises(self, source: Source) -> bool:
@@ -39,7 +39,7 @@ class Layout:
         if not any(map(self._has_required, headers(source))):
             return False
         header, formulas = self._formulas(source)
-        opening = next(_batches(source, header, formulas), None)
+        opening = next(_batches(source, header, formulas, self.placeholders), None)
         return opening is None or self.fits(opening)
 
     def read(self, source: Source) -> pl.DataFrame:
@@ -52,7 +52,7 @@ class Layout:
         rows = rows.with_columns(tokens_source=pl.lit(self.tokens_source))
         rows = self.adjust(rows).drop(VERBATIM, strict=False)
         kept_formulas = {field: formulas[field] for field in names}
-        return to_trace(source, rows, self.block_size, texts(source, header, kept_formulas, self.placeholder))
+        return to_trace(source, rows, self.block_size, texts(source, header, kept_formulas, self.placeholders))
 
     def _has_required(self, header: Header) -> bool:
         formulas = (find_formula(header, text) for text in self.required.values())
@@ -67,14 +67,14 @@ class Layout:
         parsers = {field: self._parser(source, header, field, formula.text) for field, formula in formulas.items()}
         parsed = {field: parser for field, parser in parsers.items() if parser}
         rest = []
-        for batch in _batches(source, header, formulas):
+        for batch in _batches(source, header, formulas, self.placeholders):
             source.count("rows that --where leaves out", batch.filter(is_picked=False).height)
             batch = batch.filter("is_picked").drop("is_picked")
             for field, parser in parsed.items():
                 parser.add(batch[field], batch["at"])
             if "status" in formulas:
                 batch = batch.with_columns(cells.translated(batch["status"], cells.status_of))
-            rest.append(without_texts(batch.drop(*parsed), self.placeholder))
+            rest.append(without_texts(batch.drop(*parsed), self.placeholders))
         if not any(batch.height for batch in rest):
             raise source.error("has no row that --where picks." if source.options.where else "has no requests.")
         rows = pl.concat(rest, rechunk=False).with_columns(
@@ -112,7 +112,9 @@ def has_numeric_times(rows: pl.DataFrame) -> bool:
     return not rows["arrival"].cast(pl.String).str.contains(r"\d[-/:]\d").any()
 
 
-def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) -> Iterator[pl.DataFrame]:
+def _batches(
+    source: Source, header: Header, formulas: Mapping[str, Formula], placeholders: tuple[str, ...]
+) -> Iterator[pl.DataFrame]:
     """The fields as text, `at`, `is_picked`, and `line`, which counts the table's rows. Empty rows are left out."""
     where = source.options.where
     condition = find_formula(header, where) if where else None
@@ -121,7 +123,7 @@ def _batches(source: Source, header: Header, formulas: Mapping[str, Formula]) ->
     used = [*formulas.values(), *filter(None, [condition])]
     columns = list(dict.fromkeys(column for formula in used for column in formula.columns))
     lines_read = 0
-    for places, stored in batches(source, header, columns):
+    for places, stored in batches(source, header, columns, abridgers(formulas, condition, placeholders)):
         lines = pl.int_range(lines_read, lines_read + stored.height, dtype=pl.UInt32, eager=True)
         lines_read += stored.height
         is_row = _has_a_value(stored)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -17,6 +17,9 @@ from tracekit.formats.ingest.source import Source
 
 Key = tuple[Any, ...]
 """Where a column is: a position in CSV, a path of names otherwise."""
+
+Cell = Callable[[Any], str | None]
+"""Gives the text of a JSON value."""
 
 _TITLE_LINES = 50
 _NESTING = 4
@@ -78,13 +81,20 @@ def _paths(record: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[str, Ke
             yield from _paths(inner, path)
 
 
-def batches(source: Source, header: Header, columns: Sequence[str]) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
-    """The rows' places in the file, and their columns. Values are text, or Parquet's dates and durations."""
+def batches(
+    source: Source, header: Header, columns: Sequence[str], abridged: Mapping[str, Cell] = {}
+) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
+    """The rows' places in the file, and their columns. Values are text, or Parquet's dates and durations.
+
+    Of a column in `abridged`, that function's text will do. Only JSON gains by it.
+    """
     keys = {f"column_{number}": header.keys[name] for number, name in enumerate(columns)}
     if source.is_parquet and not source.options.rows:
         read = _parquet_batches(source, keys)
+    elif source.has_records:
+        read = _json_batches(source, keys, [abridged.get(name, cell_text) for name in columns])
     else:
-        read = _json_batches(source, keys) if source.has_records else _csv_batches(source, header, keys)
+        read = _csv_batches(source, header, keys)
     for batch in read:
         yield batch["at"], batch.drop("at").rename(dict(zip(keys, columns, strict=True)))
 
@@ -115,12 +125,12 @@ def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Ite
         raise source.error("or a later one has a quotation mark out of place.", next(odd, at))
 
 
-def _json_batches(source: Source, keys: Mapping[str, Key]) -> Iterator[pl.DataFrame]:
+def _json_batches(source: Source, keys: Mapping[str, Key], to_cells: list[Cell]) -> Iterator[pl.DataFrame]:
     records = source.records()
     schema = {"at": pl.UInt32, **dict.fromkeys(keys, pl.String)}
     rows, chars, most_rows = [], 0, _FIRST_BATCH_ROWS
     for at, record in records:
-        cells = [cell_text(value_at(record, key)) for key in keys.values()]
+        cells = [to_cell(value_at(record, key)) for to_cell, key in zip(to_cells, keys.values(), strict=True)]
         rows.append((at, *cells))
         chars += sum(map(len, filter(None, cells)))
         if len(rows) == most_rows or chars > _BATCH_CHARS:

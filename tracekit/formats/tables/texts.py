@@ -3,8 +3,9 @@
 Each turn repeats its history, so a log can be a hundred times the size of its trace.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -12,31 +13,59 @@ from tracekit.common.jsonio import Json, dumps
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.tables.fields import VERBATIM
 from tracekit.formats.tables.formulas import Formula
-from tracekit.formats.tables.table import Header, batches, value_at
+from tracekit.formats.tables.table import Cell, Header, batches, value_at
 
 _HOLDS_MESSAGES = r'^\s*\[?\s*\{\s*"'
 _JSON_FIELDS = ("body", "messages")
+_END_BYTES = 200
 
 
-def without_texts(batch: pl.DataFrame, placeholder: str | None) -> pl.DataFrame:
+def abridgers(
+    formulas: Mapping[str, Formula], condition: Formula | None, placeholders: Sequence[str]
+) -> dict[str, Cell]:
+    """For the first reading, by column. A text that a formula or another field needs stays whole."""
+    texts = {field: formula for field, formula in formulas.items() if field in VERBATIM and _is_plain(formula)}
+    others = [formula for field, formula in formulas.items() if field not in texts] + ([condition] if condition else [])
+    columns = {formula.columns[0] for formula in texts.values()}.difference(*(other.columns for other in others))
+    return dict.fromkeys(columns, partial(_abridged, placeholders=placeholders))
+
+
+def _abridged(value: Any, placeholders: Sequence[str]) -> str | None:
+    """A long text's two ends, its length and its placeholders."""
+    if len(text := _utf8(value)) > 2 * _END_BYTES:
+        found = [word for word in map(str.encode, placeholders) if word in text]
+        text = b" ".join([text[:_END_BYTES], b"%d" % len(text), *found, text[-_END_BYTES:]])
+    return None if value is None else text.decode(errors="replace")
+
+
+def _utf8(value: Any) -> bytes:
+    return value.encode(errors="replace") if isinstance(value, str) else dumps(value)
+
+
+def _is_plain(formula: Formula) -> bool:
+    return formula.expression is None and not formula.reaches_inside
+
+
+def without_texts(batch: pl.DataFrame, placeholders: Sequence[str]) -> pl.DataFrame:
     """A hash stands for each text, which still shows a repeated row. `has_text` says whether there is a prompt."""
     prompts = [pl.col("prompt").is_not_null()] if "prompt" in batch.columns else []
     for field in filter(batch.columns.__contains__, _JSON_FIELDS):
-        is_placeholder = pl.col(field).str.contains(placeholder) if placeholder else pl.lit(False)
+        is_placeholder = pl.col(field).str.contains_any(list(placeholders)) if placeholders else pl.lit(False)
         prompts.append(pl.col(field).str.contains(_HOLDS_MESSAGES) & ~is_placeholder)
     hashes = [pl.when(pl.col(field).is_not_null()).then(pl.col(field).hash()) for field in VERBATIM if field in batch]
     return batch.with_columns(*hashes, has_text=pl.any_horizontal(prompts)) if prompts else batch.with_columns(hashes)
 
 
-def texts(source: Source, header: Header, formulas: Mapping[str, Formula], placeholder: str | None) -> Iterator[Json]:
+def texts(
+    source: Source, header: Header, formulas: Mapping[str, Formula], placeholders: Sequence[str]
+) -> Iterator[Json]:
     """For each line of the table, its fields of text. JSON in them may already be parsed."""
     formulas = {field: formula for field, formula in formulas.items() if field in VERBATIM}
-    is_plain = all(formula.expression is None and not formula.reaches_inside for formula in formulas.values())
-    read = _from_records if source.is_json and is_plain else _from_cells
+    read = _from_records if source.is_json and all(map(_is_plain, formulas.values())) else _from_cells
     for row in read(source, header, formulas):
-        for field in _JSON_FIELDS if placeholder else ():
-            value = row.get(field)
-            if re.search(placeholder or "", value if isinstance(value, str) else dumps(value).decode()):
+        for field in _JSON_FIELDS if placeholders else ():
+            text = _utf8(row.get(field))
+            if any(word.encode() in text for word in placeholders):
                 row[field] = None
         yield row
 

@@ -49,7 +49,8 @@ class Messages(SystemFieldApi):
     def likeness(self, body: Json) -> int:
         if "messages" not in body:
             return 0
-        blocks = (block for message in mappings(body["messages"]) for block in mappings(message.get("content")))
+        contents = [message.get("content") for message in mappings(body["messages"])]
+        blocks = (block for content in contents if type(content) is list for block in mappings(content))
         is_surely = (
             "system" in body
             or "anthropic_version" in body
