@@ -37,7 +37,7 @@ def rekeyed(rows: pl.DataFrame, encoder: BlockEncoder) -> pl.DataFrame:
 
     def keyed(ids: pl.Series, _: object) -> pl.Series:
         distinct = ids.unique()
-        return ids.replace_strict(distinct, [encoder.keyed([id])[0] for id in distinct], return_dtype=pl.Int64)
+        return ids.replace_strict(distinct, [encoder.keyed([id]) for id in distinct], return_dtype=pl.Int64)
 
     if not rows["options"].has_nulls():
         return rows

@@ -13,8 +13,9 @@ shared among its new pieces by weight. With pieces of equal weight:
 import hashlib
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, chain, count, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, count
+from operator import sub
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -43,38 +44,50 @@ class _Message(msgspec.Struct, frozen=True, gc=False, array_like=True):
 class _Prefix(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A prompt up to the end of one of its messages. The tools count as a message."""
 
-    key: int | None  # in the table of prefixes
-    shorter: int | None  # the key of the prefix without the last message
-    last_message: _Message | None
+    stretch: int | None  # the key of the one that has that message
     last_block: int
     messages: int
     tokens: int
     size: int  # in bytes, without the tools
 
 
-_EMPTY = _Prefix(None, None, None, 0, 0, 0, 0)
+_EMPTY = _Prefix(None, 0, 0, 0, 0)
+
+
+class _Stretch(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """The messages that a request added to a prefix, and the blocks that all their pieces became."""
+
+    kept: _Prefix
+    added: list[_Message]
+    ids: list[int]
+    tokens: list[int]
+
+    def prefix(self, key: int, messages: int) -> _Prefix:
+        """Up to the end of so many of its messages. `key` is its own."""
+        kept, blocks, size = self.kept, 0, 0
+        for message in self.added[:messages]:
+            blocks += len(message.pieces.hashes)
+            size += 0 if message.pieces.is_tools else message.pieces.size
+        if not blocks:
+            return kept
+        tokens = kept.tokens + sum(self.tokens[:blocks])
+        return _Prefix(key, self.ids[blocks - 1], kept.messages + messages, tokens, kept.size + size)
 
 
 class _Request(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    prompt: int | None  # a key in the table of prefixes
-    first_prefix: int | None  # the oldest that it builds on
+    prompt: _Prefix
+    first_stretch: int  # the oldest that it builds on
     tools: int | None  # a hash
     output_tokens: int | None
 
 
-class _KnownBlocks(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Pieces that followed one another in a message, and the blocks that they became."""
+class _Known(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """Where some pieces first stood: in a stretch, from a place in one of its messages to that message's end."""
 
-    hashes: list[int]
-    ids: list[int]
-    tokens: list[int]
-
-
-class _Encoded(NamedTuple):
-    keep: int
-    added: list[_Message]
-    ids: list[int]  # of the added messages' blocks
-    tokens: list[int]
+    stretch: int
+    message: int
+    first_piece: int  # in the message
+    first_block: int  # in the stretch
 
 
 class BlockEncoder:
@@ -84,9 +97,9 @@ class BlockEncoder:
         self._key = hashlib.sha256(key).digest()
         scratch = scratch or Scratch()
         self._requests = scratch.table(_Request)
-        self._prefixes = scratch.table(_Prefix)
-        self._known = scratch.table(_KnownBlocks)  # by the block before them and their first piece
-        self._prefix_keys = count()
+        self._stretches = scratch.table(_Stretch)
+        self._known = scratch.table(_Known)  # by the block before the pieces, and the first of them
+        self._stretch_keys = count()
 
     def convert(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The next rows, which have all the columns, without text."""
@@ -106,7 +119,7 @@ class BlockEncoder:
             reply_to=pl.Series([message.reply_to for message in messages], dtype=pl.Int64),
         )
         place = (has_text.cum_sum().cast(pl.Int64) - 1).clip(0)  # of each row among those with text
-        keep = pl.Series([row.keep or None for row in encoded], dtype=pl.Int64).gather(place)
+        keep = pl.Series([row.kept.messages or None for row in encoded], dtype=pl.Int64).gather(place)
         return rows.with_columns(
             *(pl.lit(None, pl.String).alias(name) for name in _TEXT_COLUMNS),
             added=added if has_text.all() else pl.when(has_text).then(added.gather(place)).otherwise("added"),
@@ -116,8 +129,9 @@ class BlockEncoder:
 
     def convert_row(self, row: Row) -> dict[str, Any]:
         """One row of the linker's, where a message may have `pieces` in place of its `json`."""
-        keep, added, ids, tokens = self._encode(row)
-        blocks = [{"id": block, "tokens": length} for block, length in zip(ids, tokens, strict=True)]
+        stretch = self._encode(row)
+        keep, added = stretch.kept.messages, stretch.added
+        blocks = [{"id": block, "tokens": length} for block, length in zip(stretch.ids, stretch.tokens, strict=True)]
         messages = [
             {"role": message.pieces.role, "blocks": blocks[start:stop], "reply_to": message.reply_to}
             for message, (start, stop) in zip(added, _spans(added), strict=True)
@@ -128,13 +142,15 @@ class BlockEncoder:
     def knows(self, request: int) -> bool:
         """Whether a row can have this one as its base. A scratch that forgets loses the oldest first."""
         known = self._requests.get(request)
-        return known is not None and self._prefixes.get(known.first_prefix) is not None
+        return known is not None and self._stretches.get(known.first_stretch) is not None
 
-    def keyed(self, numbers: Sequence[int], count: int = 1) -> Sequence[int]:
-        """Ids that tell nothing of the numbers without the key."""
-        return array("q", hashlib.shake_128(self._key + array("q", numbers).tobytes()).digest(8 * count))
+    def keyed(self, numbers: Sequence[int]) -> int:
+        """An id that tells nothing of the numbers without the key. The next ones up are valid ids too."""
+        return (
+            int.from_bytes(hashlib.blake2s(self._key + array("q", numbers), digest_size=8).digest(), signed=True) >> 1
+        )
 
-    def _encode(self, row: Row) -> _Encoded:
+    def _encode(self, row: Row) -> _Stretch:
         base, total = self._requests.get(row["base"]), row["input_tokens"]
         tools = None if row["tools"] is None else tools_pieces(row["api"], row["tools"])
         tools_hash = hash(tuple(tools.hashes)) if tools else None
@@ -143,48 +159,56 @@ class BlockEncoder:
         if base and base.tools != tools_hash:  # they stand near the start, so all that follows them is new
             added = [message for message in self._messages_of(kept) if not message.pieces.is_tools] + added
             kept = _EMPTY
-        if tools and kept is _EMPTY:
+        if tools and not kept.messages:
             added = _with_tools(added, tools)
-        if kept is _EMPTY and not added:
+        if not kept.messages and not added:
             added = [_Message(_unsplit_pieces(row), None)]
-        while kept.last_message and total is not None and not _can_add_up(kept.tokens, len(added), total):
-            added.insert(0, kept.last_message)
-            kept = self._shorter(kept)
+        while kept.messages and total is not None and not _can_add_up(kept.tokens, len(added), total):
+            kept, last = self._without_last(kept)
+            added[:0] = last
 
         ids, tokens, first_new = self._blocks(kept, added, total)
+        key, stretch = next(self._stretch_keys), _Stretch(kept, added, ids, tokens)
+        self._stretches.put(key, stretch)
         if row["status"] in ("ok", None):  # any other count may be a guess
-            self._remember_blocks(kept.last_block, added, ids, tokens, first_new)
-        prefixes = self._remember_prefixes(kept, added, ids, tokens)
-        first_prefix = base.first_prefix if base and kept is not _EMPTY else prefixes[1].key
-        self._requests.put(row["id"], _Request(prefixes[-1].key, first_prefix, tools_hash, row["output_tokens"]))
-        return _Encoded(kept.messages, added, ids, tokens)
+            self._remember_blocks(key, stretch, first_new)
+        first_stretch = base.first_stretch if base and kept.messages else key
+        prompt = stretch.prefix(key, len(added))
+        self._requests.put(row["id"], _Request(prompt, first_stretch, tools_hash, row["output_tokens"]))
+        return stretch
 
     def _kept_prefix(self, base: _Request, keep: int | None) -> _Prefix:
         if keep == 0:
             return _EMPTY
-        prefix = self._prefixes.get(base.prompt) or _EMPTY
+        prefix = base.prompt
         while keep is not None and prefix.messages > keep + (base.tools is not None):
-            prefix = self._shorter(prefix)
+            prefix, _ = self._without_last(prefix)
         return prefix
 
-    def _shorter(self, prefix: _Prefix) -> _Prefix:
-        return self._prefixes.get(prefix.shorter) or _EMPTY
+    def _without_last(self, prefix: _Prefix) -> tuple[_Prefix, list[_Message]]:
+        """The prefix without its last message, and that message, unless it has been forgotten."""
+        if prefix.stretch is None or not (stretch := self._stretches.get(prefix.stretch)):
+            return _EMPTY, []
+        last = prefix.messages - stretch.kept.messages - 1
+        return stretch.prefix(prefix.stretch, last), [stretch.added[last]]
 
     def _messages_of(self, prefix: _Prefix) -> list[_Message]:
-        messages = []
-        while prefix.last_message:
-            messages.append(prefix.last_message)
-            prefix = self._shorter(prefix)
+        messages: list[_Message] = []
+        while prefix.messages:
+            prefix, last = self._without_last(prefix)
+            messages += last
         return messages[::-1]
 
     def _blocks(self, kept: _Prefix, added: list[_Message], total: int | None) -> tuple[list[int], list[int], int]:
         """The id and the length of each added piece, and the place of the first that has never stood there before."""
-        hashes = [piece for message in added for piece in message.pieces.hashes]
-        weights = [weight for message in added for weight in message.pieces.weights]
+        hashes: list[int] = []
+        weights: list[int] = []
+        for message in added:
+            hashes += message.pieces.hashes
+            weights += message.pieces.weights
         ids, tokens = self._known_blocks(kept.last_block, hashes)
         first_new = len(ids)
-        by_weight = round(sum(weights[first_new:]) / TOKEN_WEIGHT)
-        left = by_weight if total is None else total - kept.tokens - sum(tokens)
+        left = round(sum(weights[first_new:]) / TOKEN_WEIGHT) if total is None else total - kept.tokens - sum(tokens)
         while ids and not _can_add_up(0, min(len(hashes) - len(ids), len(added)), left):
             ids.pop()
             left += tokens.pop()
@@ -192,23 +216,28 @@ class BlockEncoder:
             first_new = len(ids) + 1  # the piece that gave way first keeps its earlier length for later rows
         lengths = self._lengths(added, weights, len(ids), left)
         before = ids[-1] if ids else kept.last_block
-        new_ids = self.keyed([before, *hashes[len(ids) :], *lengths], len(lengths))
-        return [*ids, *new_ids], tokens + lengths, first_new
+        first_id = self.keyed([before, *hashes[len(ids) :], *lengths])
+        return [*ids, *range(first_id, first_id + len(lengths))], tokens + lengths, first_new
 
     def _known_blocks(self, before: int, hashes: list[int]) -> tuple[list[int], list[int]]:
         """The blocks of the first pieces, for as long as an earlier prompt had the same ones after block `before`."""
         ids: list[int] = []
         tokens: list[int] = []
         while len(ids) < len(hashes) and (known := self._known.get(hash((before, hashes[len(ids)])))):
-            same = common_length(known.hashes, hashes[len(ids) : len(ids) + len(known.hashes)])
-            ids += known.ids[:same]
-            tokens += known.tokens[:same]
+            if not (stretch := self._stretches.get(known.stretch)):
+                break
+            earlier = stretch.added[known.message].pieces.hashes[known.first_piece :]
+            same = common_length(earlier, hashes[len(ids) : len(ids) + len(earlier)])
+            ids += stretch.ids[known.first_block : known.first_block + same]
+            tokens += stretch.tokens[known.first_block : known.first_block + same]
             before = ids[-1]
         return ids, tokens
 
     def _lengths(self, added: list[_Message], weights: list[int], first: int, tokens: int) -> list[int]:
         """Shares the tokens among the pieces from `first` on."""
-        for message, (start, stop) in zip(added[:-1], _spans(added), strict=False):
+        stop = 0
+        for message in added[:-1]:
+            start, stop = stop, stop + len(message.pieces.hashes)
             if start == first and (replied := self._requests.get(message.reply_to)):
                 counted, own, later = replied.output_tokens or 0, weights[start:stop], weights[stop:]
                 by_weight = tokens * sum(own) / sum(weights[start:])
@@ -218,34 +247,12 @@ class BlockEncoder:
                     return _shares(counted, own) + _shares(tokens - counted, later)
         return _shares(tokens, weights[first:])
 
-    def _remember_blocks(
-        self, before: int, added: list[_Message], ids: list[int], tokens: list[int], first_new: int
-    ) -> None:
-        for message, (start, stop) in zip(added, _spans(added), strict=True):
+    def _remember_blocks(self, key: int, stretch: _Stretch, first_new: int) -> None:
+        for number, (start, stop) in enumerate(_spans(stretch.added)):
             if (first := max(start, first_new)) < stop:
-                hashes = message.pieces.hashes[first - start :]
-                key = hash((ids[first - 1] if first else before, hashes[0]))
-                self._known.put(key, _KnownBlocks(hashes, ids[first:stop], tokens[first:stop]))
-
-    def _remember_prefixes(
-        self, kept: _Prefix, added: list[_Message], ids: list[int], tokens: list[int]
-    ) -> list[_Prefix]:
-        """Gives the kept prefix, and then one for each added message."""
-        prefixes = [kept]
-        for message, (start, stop) in zip(added, _spans(added), strict=True):
-            shorter, key = prefixes[-1], next(self._prefix_keys)
-            prefix = _Prefix(
-                key,
-                shorter.key,
-                message,
-                last_block=ids[stop - 1],
-                messages=shorter.messages + 1,
-                tokens=shorter.tokens + sum(tokens[start:stop]),
-                size=shorter.size + (0 if message.pieces.is_tools else message.pieces.size),
-            )
-            self._prefixes.put(key, prefix)
-            prefixes.append(prefix)
-        return prefixes
+                before = stretch.ids[first - 1] if first else stretch.kept.last_block
+                piece = stretch.added[number].pieces.hashes[first - start]
+                self._known.put(hash((before, piece)), _Known(key, number, first - start, first))
 
 
 def _own_messages(row: Row, offset: int) -> list[_Message]:
@@ -277,8 +284,9 @@ def _can_add_up(fixed_tokens: int, new_messages: int, total: int) -> bool:
 def _shares(tokens: int, weights: list[int]) -> list[int]:
     """Whole numbers in proportion to the weights, which add up to `tokens` exactly."""
     whole = sum(weights)
-    ends = [(tokens * so_far + whole // 2) // whole for so_far in accumulate(weights)]
-    return [end - start for start, end in pairwise([0, *ends])]
+    half = whole // 2
+    ends = [(tokens * so_far + half) // whole for so_far in accumulate(weights)]
+    return list(map(sub, ends, [0, *ends]))
 
 
 def _spans(messages: list[_Message]) -> list[tuple[int, int]]:

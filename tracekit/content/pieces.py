@@ -4,12 +4,12 @@ Two prompts share a prefix as far as their pieces' hashes agree. A piece's weigh
 it should get, since no tokenizer is at hand.
 """
 
+import zlib
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import msgspec
-import numpy as np
 
 from tracekit.common.jsonio import loads
 from tracekit.content.messages import MEDIA_TOKENS, MESSAGE_TOKENS, Part, shown, tools_text, utf8
@@ -51,6 +51,11 @@ def _early_cuts() -> list[int]:
 
 _BYTE_WEIGHTS = bytes(map(_byte_weight, range(256)))
 _EARLY_CUTS = _early_cuts()
+# For a text that begins at each of those cuts, its early pieces.
+_EARLY_SLICES = [
+    [slice(start - origin, stop - origin) for start, stop in pairwise(_EARLY_CUTS[first:])]
+    for first, origin in enumerate(_EARLY_CUTS)
+]
 
 
 @lru_cache(maxsize=64)  # every conversation opens with the same few system prompts
@@ -83,17 +88,17 @@ def _cut(role: str, parts: list[Part], offset: int, *, has_template: bool = True
     hashes: list[int] = []
     weights: list[int] = []
     size = 0
-    for is_media, neighbours in groupby(parts, lambda part: part.kind == "media"):
-        if is_media:
-            for part in neighbours:
-                hashes.append(hash(part.text))
-                weights.append(MEDIA_TOKENS * TOKEN_WEIGHT)
-        elif text := utf8("".join([part.text for part in neighbours])):
-            starts = _starts(offset + size, len(text))
-            hashes += [hash(text[start:stop]) for start, stop in pairwise([*starts, len(text)])]
-            byte_weights = np.frombuffer(text.translate(_BYTE_WEIGHTS), np.uint8)
-            weights += np.add.reduceat(byte_weights, starts, dtype=np.uint16).tolist()
-            size += len(text)
+    for run in _runs(parts):
+        if run.kind == "media":
+            hashes.append(hash(run.text))
+            weights.append(MEDIA_TOKENS * TOKEN_WEIGHT)
+            continue
+        text = utf8(run.text)
+        slices, byte_weights = _slices(offset + size, len(text)), text.translate(_BYTE_WEIGHTS)
+        hashes += [hash(text[piece]) for piece in slices]
+        # The low half of this checksum is the sum of the bytes, and comes ten times as fast as `sum`.
+        weights += [zlib.adler32(byte_weights[piece], 0) & 0xFFFF for piece in slices]
+        size += len(text)
     if not hashes:
         hashes, weights = [0], [1]
     if has_template:  # which names the role before the text
@@ -102,9 +107,21 @@ def _cut(role: str, parts: list[Part], offset: int, *, has_template: bool = True
     return Pieces(role, hashes, weights, size)
 
 
-def _starts(offset: int, size: int) -> list[int]:
-    """Where the pieces begin within a text that stands `offset` bytes into its prompt."""
+def _runs(parts: list[Part]) -> list[Part]:
+    """Each medium, and all the text between two of them as one part."""
+    runs: list[Part] = []
+    for part in parts:
+        if runs and "media" not in (runs[-1].kind, part.kind):
+            runs[-1] = Part("text", runs[-1].text + part.text)
+        else:
+            runs.append(part)
+    return runs
+
+
+def _slices(offset: int, size: int) -> list[slice]:
+    """The pieces of a text that stands `offset` bytes into its prompt."""
     first = bisect_right(_EARLY_CUTS, offset) - 1
     origin = _EARLY_CUTS[first]
-    early = [cut - origin for cut in _EARLY_CUTS[first : bisect_left(_EARLY_CUTS, origin + size)]]
-    return [*early, *range(_EARLY_CUTS[-1] - origin + _LARGEST_BYTES, size, _LARGEST_BYTES)]
+    early = _EARLY_SLICES[first][: bisect_left(_EARLY_CUTS, origin + size) - first]
+    cuts = range(_EARLY_CUTS[-1] - origin, size + _LARGEST_BYTES, _LARGEST_BYTES)
+    return [*early, *map(slice, cuts, cuts[1:])]
