@@ -69,6 +69,7 @@ def measure(name: str, chunks_per_s: int, options: argparse.Namespace) -> dict:
                 "tracekit": [*record, "--port"],
                 "tracekit --no-text": [*record, "--no-text", "--port"],
                 "beside": [*record, "--port"],
+                "bare relay": [sys.executable, Path(__file__).with_name("relay.py"), server.url.rpartition(":")[2]],
                 "mitmproxy": [
                     *(options.mitmdump, "-q", "--mode", f"reverse:{server.url}", "-w", "flows"),
                     *("--set", f"confdir={folder}", "--set", "stream_large_bodies=1"),
@@ -134,7 +135,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mitmdump", help="mitmproxy's program, installed in an environment of its own")
     parser.add_argument("--beside", type=Path, help="a checkout of another version of tracekit")
-    parser.add_argument("--through", nargs="*", default=["direct", "tracekit", "tracekit --no-text"])
+    parser.add_argument("--through", nargs="*", default=["direct", "bare relay", "tracekit", "tracekit --no-text"])
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--loads", type=int, nargs="*", default=[5_000, 10_000, 20_000], help="chunks/s")
     parser.add_argument("--sealed", type=int, default=1_000_000, help="requests in the journal; 0 skips it")
