@@ -18,6 +18,7 @@ from tracekit.sim.fit.learn import learn
 from tracekit.sim.virtual.cluster import Scenario
 from tracekit.sim.virtual.prediction import FIGURE_COLUMNS, figures_of, judge
 from tracekit.sim.virtual.simulate import simulate
+from tracekit.sim.virtual.typical import most_typical
 
 FIGURES = ("ttft_p50", "ttft_p99", "tpot_p50", "e2e_p50")
 
@@ -49,7 +50,7 @@ def pairs_of(runs):
             if target is fitted:
                 continue
             rerun = partial(simulated, target, traces[target.path])
-            simulation = rerun(twin.engine)
+            simulation = most_typical(twin, twin.engine, rerun(twin.engine), rerun)
             prediction, figures = judge("", twin, twin.engine, simulation, rerun), figures_of(simulation.requests)
             for name in FIGURES:
                 (low, high), value, truth = prediction.ranges[name], figures[name], truths[target.path][name]

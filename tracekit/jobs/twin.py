@@ -2,8 +2,10 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -21,7 +23,7 @@ from tracekit.replayer.setup.priming import Priming, plan_priming
 from tracekit.replayer.setup.survey import Survey
 from tracekit.replayer.worker.mailbox import row_on_lap
 from tracekit.run.labels import parse_labels
-from tracekit.run.schema import Ending, EngineInfo, PredictionInfo, RunInfo, TargetInfo, TraceInfo
+from tracekit.run.schema import REQUESTS, Ending, EngineInfo, PredictionInfo, RunInfo, TargetInfo, TraceInfo
 from tracekit.run.write import NewParent, RunWriter
 from tracekit.sim.spec import EngineSpec
 from tracekit.sim.twin import Twin, read_twin
@@ -29,6 +31,7 @@ from tracekit.sim.virtual.cluster import Scenario, replica_name
 from tracekit.sim.virtual.prediction import FIGURE_COLUMNS, judge
 from tracekit.sim.virtual.simulate import Simulation, simulate
 from tracekit.sim.virtual.tables import write_tables
+from tracekit.sim.virtual.typical import most_typical
 from tracekit.trace.read import Trace
 
 _KEY = b"twin"  # the blocks never leave this process, and a fixed key makes each prediction the same
@@ -97,16 +100,17 @@ class TwinReplay:
 
         interrupts.defer_first()
         writer = RunWriter(folder, info, new_parent)
-        rows, *rows_again = itertools.tee(self._rows(), 3)
-        simulation = simulate(self._scenario, rows, stops)
-        write_tables(simulation, writer)
+        rows, rows_again = itertools.tee(self._rows())
+        first = simulate(self._scenario, rows, stops)
 
-        def rerun(spec: EngineSpec) -> Simulation:
+        def rerun(spec: EngineSpec, columns: Sequence[str] = FIGURE_COLUMNS) -> Simulation:
             def stops_too(_: WorkerCounts, now_ns: int) -> bool:
-                return simulation.stopped_ns is not None and now_ns >= simulation.stopped_ns
+                return first.stopped_ns is not None and now_ns >= first.stopped_ns
 
-            return simulate(replace(self._scenario, spec=spec), rows_again.pop(), stops_too, FIGURE_COLUMNS)
+            return simulate(replace(self._scenario, spec=spec), copy(rows_again), stops_too, columns)
 
+        simulation = most_typical(self._twin, self._scenario.spec, first, partial(rerun, columns=REQUESTS.names))
+        write_tables(simulation, writer)
         if endings != ["interrupted"]:
             info.prediction = judge(self._name, self._twin, self._scenario.spec, simulation, rerun)
         info.ended = endings[0] if endings else "duration" if simulation.left_rows_out else "complete"

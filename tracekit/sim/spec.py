@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_TOKENS
@@ -90,6 +91,13 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
     def delay_ns(self, prompt_tokens: int) -> int:
         return round((self.delay_ms + self.delay_ms_per_1k_tokens * prompt_tokens / 1e3) * MS)
+
+    def scaled(self, step_factor: float, kv_factor: float = 1) -> "EngineSpec":
+        cost = self.step_ms
+        terms = {name: getattr(cost, name) * step_factor for name in cost.__struct_fields__ if name != "by_tokens"}
+        curve = {tokens: ms * step_factor for tokens, ms in cost.by_tokens.items()}
+        cache_tokens = self.cache_tokens and max(round(self.cache_tokens * kv_factor), self.block_tokens)
+        return replace(self, step_ms=replace(cost, by_tokens=curve, **terms), cache_tokens=cache_tokens)
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,10 @@ def judge(name: str, twin: Twin, spec: EngineSpec, simulation: Simulation, rerun
     steps = _step_sizes(simulation)
     errors = twin.backtest.errors if twin.backtest else {}
     spread = math.hypot(_STEP_SPREAD, errors.get("tpot_p50", 0), _SPREAD_BEYOND * _mean_excess(steps, twin.seen))
-    slow_spec = _scaled(spec, 1 + spread, 1 - _KV_SPREAD)
+    slow_spec = spec.scaled(1 + spread, 1 - _KV_SPREAD)
     if spec.cache_tokens is None and twin.seen:
         slow_spec = replace(slow_spec, cache_tokens=max(_REACH * twin.seen.cache_tokens, _longest(simulation, spec)))
-    fast, slow = rerun(_scaled(spec, 1 / (1 + spread), 1 + _KV_SPREAD)), rerun(slow_spec)
+    fast, slow = rerun(spec.scaled(1 / (1 + spread), 1 + _KV_SPREAD)), rerun(slow_spec)
 
     others = [figures_of(other.requests) for other in (fast, slow)]
     fewer = max(_NOISE_REQUESTS / max(simulation.requests["measured"].sum(), 1), 1)
@@ -80,14 +80,6 @@ def doubts_about(twin: Twin) -> Iterator[str]:
     if poor := [name for name, most in _POOR_BACKTEST.items() if abs(errors.get(name, 0)) > most]:
         misses = ", ".join(f"{name} by {errors[name]:+.0%}" for name in poor)
         yield f"The backtest was poor: the twin missed its own run's {misses}."
-
-
-def _scaled(spec: EngineSpec, factor: float, kv_factor: float) -> EngineSpec:
-    cost = spec.step_ms
-    terms = {name: getattr(cost, name) * factor for name in cost.__struct_fields__ if name != "by_tokens"}
-    curve = {tokens: ms * factor for tokens, ms in cost.by_tokens.items()}
-    cache_tokens = spec.cache_tokens and max(round(spec.cache_tokens * kv_factor), spec.block_tokens)
-    return replace(spec, step_ms=replace(cost, by_tokens=curve, **terms), cache_tokens=cache_tokens)
 
 
 def _longest(simulation: Simulation, spec: EngineSpec) -> int:
