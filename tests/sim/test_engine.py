@@ -125,6 +125,14 @@ def test_prefill_first_admits_only_what_has_room_for_its_whole_reply():
     assert (server.preemptions, second[0] > first[-1]) == (0, True)
 
 
+def test_prefill_first_keeps_room_for_only_the_next_4096_tokens_of_a_long_reply():
+    server = engine(cache_tokens=8400, prefill_first=True)
+    for name in "abc":
+        server.add(job(name, 32, 8000))
+    step(server)
+    assert (len(server.running), len(server.waiting)) == (2, 1)
+
+
 def test_the_latest_request_is_preempted_when_replies_fill_the_cache_and_goes_on_afterwards():
     server = engine(cache_tokens=160)
     first, second = token_times(server, job("a", 32, 100), job("b", 32, 100))

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -87,6 +88,19 @@ def test_a_range_holds_the_prediction_and_widens_near_capacity(predict, twin_fil
 
     assert width(100) < 1.3
     assert width(40) > 3
+
+
+def test_a_short_prediction_hangs_less_on_chance_once_a_twin_is_fitted(predict, twin_file):
+    random = np.random.default_rng(0)
+    columns = {"arrival_ns": np.cumsum(random.exponential(150 * MS, 60)).astype(int), "output_tokens": 60}
+
+    def spread(about):
+        """Over twins that differ by far less than any fit can tell."""
+        costs = [{"by_tokens": {1: 30 + change, 101: 40 + change}} for change in np.linspace(0, 0.1, 6).tolist()]
+        reports = [predict(columns, twin_file(about, step_ms=cost))[0] for cost in costs]
+        return np.std([report.figures["ttft_ms"]["p50"] for report in reports])
+
+    assert spread(FITTED) < 0.7 * spread({})
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from tracekit.content.prefix import CachedPrefix
 from tracekit.sim.cache import PrefixCache, TokenRun
 from tracekit.sim.spec import LARGEST, EngineSpec, attention_pairs
 
+_MOST_RESERVED_TOKENS = 4096  # SGLang keeps room for the rest of each reply whose length is forced, up to this
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -71,7 +73,6 @@ class Engine:
         self._prefilling: list[Job] = []
         self._decodes = self._context = 0  # the decoding jobs, and their tokens
         self._unshared = 0  # the running jobs' room that is not in the cache's tree
-        self._tokens_to_come = 0  # of the running jobs' replies
         self._last_steps: list[tuple[int, int, Job]] = []  # a heap of the decode step at which each job ends
         self._order = itertools.count()
 
@@ -207,16 +208,18 @@ class Engine:
         # No other job is admitted until this prompt's last chunk is planned, so all of it can be shared at once.
         job.held = cache.hold(cache.root, job.prefix, shareable)
         self._unshared += self._room(job) - shareable
-        self._tokens_to_come += job.output_tokens - job.generated
         self.running[self.waiting.popleft()] = None
         self._prefilling.append(job)
         return True
 
     def _reserve(self, job: Job) -> int:
         """Room that must be left free beside the job's prompt."""
-        if self.spec.prefill_first:  # SGLang keeps room for the whole of every reply whose length is forced
-            return self._tokens_to_come + job.output_tokens - job.generated
+        if self.spec.prefill_first:
+            return sum([min(self._tokens_to_come(each), _MOST_RESERVED_TOKENS) for each in (*self.running, job)])
         return self._decodes  # for this step's tokens
+
+    def _tokens_to_come(self, job: Job) -> int:
+        return job.output_tokens - job.generated - (0 if job.joined is None else self.decode_steps - job.joined)
 
     def _start_decoding(self, job: Job) -> None:
         job.generated += 1
@@ -229,7 +232,6 @@ class Engine:
     def _count_output(self, tokens: int) -> None:
         self.generated_tokens += tokens
         self._unshared += tokens
-        self._tokens_to_come -= tokens
 
     def _preempt(self, job: Job) -> None:
         """It will compute its prompt and its reply so far again, less what the cache then still has."""
@@ -253,7 +255,6 @@ class Engine:
             self._context -= job.tokens
         del self.running[job]
         self._unshared -= self._room(job) - job.held.end
-        self._tokens_to_come -= job.output_tokens - job.generated
         computed = self._shareable(job, job.computed)
         self.cache.release(self.cache.hold(job.held, job.prefix, computed), computed)
         job.held = None
