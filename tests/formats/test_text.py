@@ -167,6 +167,45 @@ def test_a_log_of_prompts_and_bare_replies_is_linked(imported):
     ]
 
 
+LONG = [{"role": "user", "content": "é" * 500 + middle + "é" * 500} for middle in ("one", "other")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
+def test_json_lines_keep_their_text_however_they_were_saved(imported, encoding, newline):
+    lines = [json.dumps({"ts": at, "messages": [message]}, ensure_ascii=False) for at, message in enumerate(LONG)]
+    trace, _ = imported(newline.join(lines).encode(encoding))
+    assert [added(trace, row) for row in (0, 1)] == [[(message, None)] for message in LONG]
+
+
+def test_a_later_line_that_is_not_utf8_is_refused_and_not_altered(imported):
+    line = json.dumps({"ts": 0, "messages": [ASK]}) + "\n"
+    with pytest.raises(InputError, match="is not UTF-8"):
+        imported((line * 2000 + line.replace("river", "café")).encode("cp1252"))
+
+
+def test_where_sees_the_whole_of_a_long_text(imported):
+    rows = [{"ts": at, "messages": [message]} for at, message in enumerate(LONG)]
+    trace, _ = imported(rows, where="messages LIKE '%other%'")
+    assert (trace.height, added(trace, 0)) == (1, [(LONG[1], None)])
+
+
+def test_a_row_with_a_long_text_is_a_repeat_only_if_that_agrees_too(imported):
+    one, other = ({"id": "r", "ts": 0, "messages": [message]} for message in LONG)
+    assert imported([one, one])[0].height == 1
+    with pytest.raises(InputError, match="repeats the id"):
+        imported([one, other])
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]])
+def test_turns_are_linked_in_whatever_order_they_were_logged(imported, order):
+    history = [message | {"content": f"{message['content']} {turn}"} for turn in range(4) for message in (ASK, ANSWER)]
+    rows = [{"ts": turn, "messages": history[: 2 * turn + 1], "reply": history[2 * turn + 1]} for turn in order]
+    trace, _ = imported(rows)
+    assert trace["parents"].to_list() == [[], [0], [1], [2]]
+    assert [message for row in range(4) for message, _ in added(trace, row)] == history[:-1]
+
+
 def test_sharegpt_gives_a_request_for_each_reply_and_tools_in_the_apis_form(imported):
     turns = [
         ("human", "Time?"),

@@ -40,18 +40,23 @@ class _Message(msgspec.Struct, frozen=True, gc=False, array_like=True):
     pieces: Pieces
     reply_to: int | None
 
+    @property
+    def size(self) -> int:
+        return 0 if self.pieces.is_tools else self.pieces.size
+
 
 class _Prefix(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A prompt up to the end of one of its messages. The tools count as a message."""
 
     stretch: int | None  # the key of the one that has that message
+    own_blocks: int  # how many of that stretch's blocks it has
     last_block: int
     messages: int
     tokens: int
     size: int  # in bytes, without the tools
 
 
-_EMPTY = _Prefix(None, 0, 0, 0, 0)
+_EMPTY = _Prefix(None, 0, 0, 0, 0, 0)
 
 
 class _Stretch(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -62,16 +67,25 @@ class _Stretch(msgspec.Struct, frozen=True, gc=False, array_like=True):
     ids: list[int]
     tokens: list[int]
 
-    def prefix(self, key: int, messages: int) -> _Prefix:
-        """Up to the end of so many of its messages. `key` is its own."""
-        kept, blocks, size = self.kept, 0, 0
-        for message in self.added[:messages]:
-            blocks += len(message.pieces.hashes)
-            size += 0 if message.pieces.is_tools else message.pieces.size
-        if not blocks:
+    def whole(self, key: int) -> _Prefix:
+        """The request's whole prompt. `key` is this stretch's own."""
+        kept, added = self.kept, self.added
+        if not added:
             return kept
-        tokens = kept.tokens + sum(self.tokens[:blocks])
-        return _Prefix(key, self.ids[blocks - 1], kept.messages + messages, tokens, kept.size + size)
+        size = kept.size + sum([message.size for message in added])
+        return _Prefix(
+            key, len(self.ids), self.ids[-1], kept.messages + len(added), kept.tokens + sum(self.tokens), size
+        )
+
+    def without_last(self, prefix: _Prefix) -> tuple[_Prefix, _Message]:
+        """For a prefix that ends in this stretch: the one before its last message, and that message."""
+        last = self.added[prefix.messages - self.kept.messages - 1]
+        if not (blocks := prefix.own_blocks - len(last.pieces.hashes)):
+            return self.kept, last
+        tokens = prefix.tokens - sum(self.tokens[blocks : prefix.own_blocks])
+        return _Prefix(
+            prefix.stretch, blocks, self.ids[blocks - 1], prefix.messages - 1, tokens, prefix.size - last.size
+        ), last
 
 
 class _Request(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -146,9 +160,8 @@ class BlockEncoder:
 
     def keyed(self, numbers: Sequence[int]) -> int:
         """An id that tells nothing of the numbers without the key. The next ones up are valid ids too."""
-        return (
-            int.from_bytes(hashlib.blake2s(self._key + array("q", numbers), digest_size=8).digest(), signed=True) >> 1
-        )
+        digest = hashlib.blake2s(self._key + array("q", numbers), digest_size=8).digest()
+        return int.from_bytes(digest, signed=True) // 2
 
     def _encode(self, row: Row) -> _Stretch:
         base, total = self._requests.get(row["base"]), row["input_tokens"]
@@ -173,8 +186,7 @@ class BlockEncoder:
         if row["status"] in ("ok", None):  # any other count may be a guess
             self._remember_blocks(key, stretch, first_new)
         first_stretch = base.first_stretch if base and kept.messages else key
-        prompt = stretch.prefix(key, len(added))
-        self._requests.put(row["id"], _Request(prompt, first_stretch, tools_hash, row["output_tokens"]))
+        self._requests.put(row["id"], _Request(stretch.whole(key), first_stretch, tools_hash, row["output_tokens"]))
         return stretch
 
     def _kept_prefix(self, base: _Request, keep: int | None) -> _Prefix:
@@ -187,10 +199,10 @@ class BlockEncoder:
 
     def _without_last(self, prefix: _Prefix) -> tuple[_Prefix, list[_Message]]:
         """The prefix without its last message, and that message, unless it has been forgotten."""
-        if prefix.stretch is None or not (stretch := self._stretches.get(prefix.stretch)):
+        if not (stretch := self._stretches.get(prefix.stretch)):
             return _EMPTY, []
-        last = prefix.messages - stretch.kept.messages - 1
-        return stretch.prefix(prefix.stretch, last), [stretch.added[last]]
+        shorter, last = stretch.without_last(prefix)
+        return shorter, [last]
 
     def _messages_of(self, prefix: _Prefix) -> list[_Message]:
         messages: list[_Message] = []
