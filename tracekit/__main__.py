@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def main() -> None:
             notice(f"error: {error.filename or 'system'}: {os.strerror(error.errno) if error.errno else error}.")
             sys.exit(1)
         raise
+    finally:
+        gc.freeze()  # or Python spends a tenth of a second on collecting what the exit frees anyway
 
 
 def _hides_interrupt(error: BaseException | None) -> bool:
