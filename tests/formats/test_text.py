@@ -158,6 +158,17 @@ def test_litellm_links_by_content_and_drops_the_gateways_secrets(imported):
     assert trace["options"].to_list() == ['{"model":"m"}', '{"model":"m"}', None]
 
 
+@pytest.mark.parametrize("spelled", [dict, json.dumps])
+def test_a_prompt_that_litellm_cut_in_its_middle_is_generated_instead(imported, spelled):
+    def spend(minute, middle):
+        times = dict.fromkeys(("startTime", "completionStartTime", "endTime"), f"2025-01-24 09:2{minute}:00")
+        body = {"messages": [{"role": "user", "content": "a " * 400 + middle + " z" * 400}]}
+        return times | {"prompt_tokens": 800, "completion_tokens": 4, "proxy_server_request": spelled(body)}
+
+    trace, _ = imported([spend(0, "... (litellm_truncated skipped 9 chars) ..."), spend(1, "whole")])
+    assert trace["options"].is_not_null().to_list() == [False, True]
+
+
 def test_a_log_of_prompts_and_bare_replies_is_linked(imported):
     rows = [{"ts": 0, "messages": [ASK], "response": "The Danube."}, {"ts": 4, "messages": [ASK, ANSWER, AGAIN]}]
     trace, _ = imported(rows)
@@ -182,6 +193,12 @@ def test_a_later_line_that_is_not_utf8_is_refused_and_not_altered(imported):
     line = json.dumps({"ts": 0, "messages": [ASK]}) + "\n"
     with pytest.raises(InputError, match="is not UTF-8"):
         imported((line * 2000 + line.replace("river", "café")).encode("cp1252"))
+
+
+def test_a_line_with_nan_or_half_a_surrogate_pair_is_read_like_the_rest(imported):
+    torn = {"role": "user", "content": "cut \ud83d"}
+    trace, _ = imported([{"ts": 0, "messages": [ASK], "cost": float("nan")}, {"ts": 1, "messages": [torn]}])
+    assert [added(trace, row) for row in (0, 1)] == [[(ASK, None)], [(torn, None)]]
 
 
 def test_where_sees_the_whole_of_a_long_text(imported):

@@ -1,3 +1,5 @@
+import re
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +22,6 @@ def test_an_answer_is_not_found_inside_a_longer_word():
     assert [new.hold(passage_of(as_words(answer))) for answer in ("42", "1420", "to 1420!")] == [False, True, True]
 
 
-@given(st.text(st.characters(max_codepoint=127)))
-def test_ascii_has_the_words_that_it_has_beside_other_text(text):
-    assert (*as_words(text), "é") == as_words(f"{text} é")
+@given(st.text(st.sampled_from("a_7 ,\\é→河\u00a0\x1c\ud800")))
+def test_words_are_runs_of_letters_and_digits_in_any_script(text):
+    assert as_words(text) == tuple(re.findall("[a_7é]+|河", text))

@@ -18,7 +18,7 @@ class QuoteFinder:
 
     def __init__(self, index: RequestIndex) -> None:
         self._index = index
-        # When each mark of a recent quote was last said. It spares a look-up in the index for each word of a prompt.
+        # When each recent opening and its marks were last said. It spares the index a look-up for each word.
         self._said_ns: dict[int, int] = {}
         self._sweep_at = _FEWEST_MARKS
 
@@ -41,7 +41,7 @@ class QuoteFinder:
         expected: set[int] = set()
         for place in places:
             opening = new.opening_at(place)
-            for other in self._index.before(request, opening):
+            for other in self._index.before(request, opening) if opening in self._said_ns else ():
                 for quote in other.quotes:
                     if quote.passage.opening != opening or not _is_in_time(quote, other, request):
                         continue
@@ -63,7 +63,7 @@ class QuoteFinder:
         if not any(asked.hold_at(place, passage) for place in asked.places(marks)):
             request.quotes += (Quote(passage, is_argument),)
             self._index.file(request, passage.opening)
-            for mark in marks:
+            for mark in (*marks, passage.opening):
                 self._said_ns[mark] = max(self._said_ns.pop(mark, 0), request.done_ns)
 
     def _sweep(self, now_ns: int) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from tracekit.common.jsonio import loads
-from tracekit.content.messages import Part, strings_in, visible_text
+from tracekit.content.messages import Part, strings_in, utf8, visible_text
 
 OPENING_WORDS = 5
 _MARK_WORDS = 3
@@ -16,7 +16,7 @@ _MARK_WORDS = 3
 _SEARCHED_CHARS = 200_000
 _MOST_ARGUMENTS = 32
 _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
-_SIGNS_TO_SPACES = bytes(code if _WORD.match(chr(code)) else ord(" ") for code in range(256))
+_SIGNS_TO_SPACES = bytes(code if code > 127 or _WORD.match(chr(code)) else ord(" ") for code in range(256))
 
 Words = tuple[str, ...]
 
@@ -32,9 +32,11 @@ class Passage(msgspec.Struct, frozen=True, gc=False, array_like=True):
 def as_words(text: str) -> Words:
     if "\\" in text:  # ten times as fast as looking for both characters
         text = text.replace("\\n", " ")
-    if text.isascii():  # the same as below, in a fifth of the time
-        return tuple(text.encode().translate(_SIGNS_TO_SPACES).decode().split())
-    return tuple(_WORD.findall(text))
+    # Bytes are cut five times as fast as the pattern cuts text, so it gets only what they cannot settle.
+    words = utf8(text).translate(_SIGNS_TO_SPACES).decode(errors="surrogatepass").split()
+    if text.isascii():
+        return tuple(words)
+    return tuple([each for word in words for each in ((word,) if word.isascii() else _WORD.findall(word))])
 
 
 def passage_of(words: Words) -> Passage:

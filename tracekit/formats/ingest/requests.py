@@ -87,11 +87,12 @@ def _api_named(name: str) -> str | None:
 
 def _body(row: Row) -> Json:
     """The request as it was logged whole, or put together from its parts. Empty where there is no text."""
-    body = parsed(row.get("body"))
+    body = None if row.get("body_is_cut") else parsed(row.get("body"))
     body = body.get("body", body) if isinstance(body, dict) else None  # some log the whole HTTP request
     if isinstance(body, dict) and any(api.is_call(body) for api in APIS.values()):
         return body
-    messages, options = parsed(row.get("messages")), parsed(row.get("options"))
+    messages = None if row.get("messages_is_cut") else parsed(row.get("messages"))
+    options = parsed(row.get("options"))
     body = dict(options) if isinstance(options, dict) else {}
     if messages and isinstance(messages, list) and row.get("api") not in BATCH_APIS:
         body["messages"] = messages

@@ -5,13 +5,13 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Annotated, Any, AnyStr
+from typing import IO, Annotated, Any, AnyStr, TypedDict
 
 import msgspec
 import polars as pl
@@ -27,6 +27,8 @@ from tracekit.link.journal import Journal
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME_NS / SECOND)]
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+Needed = Mapping[str, Any]
+"""The only fields that a reader needs, each with its type: `Any`, or `msgspec.Raw` where its bytes will do as well."""
 
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is held whole, unlike lines
 _HEAD_BYTES = 4096
@@ -123,10 +125,10 @@ class Source:
                 size = self._within_limit(size + len(piece))
                 yield piece
 
-    def records(self) -> Iterator[tuple[int, Json]]:
+    def records(self, needed: Needed | None = None) -> Iterator[tuple[int, Json]]:
         """The file's objects, or with --rows the objects nested in them, each with its number."""
         if not (path := self.options.rows):
-            yield from self._top_records()
+            yield from self._top_records(needed)
             return
         found = False
         for at, record in self._top_records():
@@ -156,7 +158,7 @@ class Source:
         for name in ("sample", "first", "_document"):
             self.__dict__.pop(name, None)
 
-    def _top_records(self) -> Iterator[tuple[int, Json]]:
+    def _top_records(self, needed: Needed | None = None) -> Iterator[tuple[int, Json]]:
         """The objects of JSON Lines, of a JSON document or of Parquet."""
         if self.is_parquet:
             with pq.ParquetFile(self.path) as file:
@@ -164,7 +166,7 @@ class Source:
                     (row for batch in file.iter_batches(256) for row in pl.DataFrame(batch).to_dicts()), 1
                 )
             return
-        for at, record in self._line_values() if self._document is None else enumerate(self._document, 1):
+        for at, record in self._line_values(needed) if self._document is None else enumerate(self._document, 1):
             if not isinstance(record, dict):
                 raise self.error("is not a JSON object.", at)
             yield at, record
@@ -194,11 +196,12 @@ class Source:
             values = [values[0]["data"]]  # as web APIs wrap a list
         return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
-    def _line_values(self) -> Iterator[tuple[int, Any]]:
+    def _line_values(self, needed: Needed | None) -> Iterator[tuple[int, Any]]:
+        parse = _parser_of(needed) if needed else _parse
         for at, line in enumerate(self._lines(), 1):
             if not line.isspace():
                 try:
-                    yield at, loads(line, "strict")
+                    yield at, parse(line)
                 except UnicodeError:
                     raise self.error(_NOT_UTF8) from None
                 except ValueError as error:
@@ -248,13 +251,13 @@ class JoinedSource(Source):
         self._parts = parts
         self._starts = [0]  # places are numbered on from file to file
 
-    def records(self) -> Iterator[tuple[int, Json]]:
+    def records(self, needed: Needed | None = None) -> Iterator[tuple[int, Json]]:
         start = 0
         for number, part in enumerate(self._parts):
             if number == len(self._starts):
                 self._starts.append(start)
             at = 0
-            for at, record in part.records():
+            for at, record in part.records(needed):
                 yield start + at, record
             part.release()
             start += at
@@ -264,6 +267,23 @@ class JoinedSource(Source):
             return super().error(what)
         number = bisect_left(self._starts, at) - 1
         return self._parts[number].error(what, at - self._starts[number])
+
+
+def _parse(line: bytes) -> Any:
+    return loads(line, "strict")
+
+
+def _parser_of(needed: Needed) -> Callable[[bytes], Any]:
+    """Passing over a field is four times as fast as parsing it."""
+    decode = msgspec.json.Decoder(TypedDict("Line", needed, total=False)).decode  # type: ignore[operator]
+
+    def parse(line: bytes) -> Any:
+        try:
+            return decode(line)
+        except (ValueError, RecursionError):  # it may still be JSON as it is really sent
+            return _parse(line)
+
+    return parse
 
 
 def _items_at(record: Json, path: list[str]) -> Iterator[Json]:

@@ -52,7 +52,7 @@ class Layout:
         rows = rows.with_columns(tokens_source=pl.lit(self.tokens_source))
         rows = self.adjust(rows).drop(VERBATIM, strict=False)
         kept_formulas = {field: formulas[field] for field in names}
-        return to_trace(source, rows, self.block_size, texts(source, header, kept_formulas, self.placeholders))
+        return to_trace(source, rows, self.block_size, texts(source, header, kept_formulas))
 
     def _has_required(self, header: Header) -> bool:
         formulas = (find_formula(header, text) for text in self.required.values())

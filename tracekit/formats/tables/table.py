@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import msgspec
 import polars as pl
 import pyarrow.parquet as pq
 
@@ -74,6 +75,8 @@ def _read_headers(source: Source) -> list[Header]:
 
 def _paths(record: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[str, Key]]:
     for name, value in record.items():
+        if storable(name) != name:
+            continue  # it can be neither typed nor a column's name
         path = (*above, name)
         yield ".".join(path), path
         inner = value.to_schema() if isinstance(value, pl.Struct) else value
@@ -86,7 +89,7 @@ def batches(
 ) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
     """The rows' places in the file, and their columns. Values are text, or Parquet's dates and durations.
 
-    Of a column in `abridged`, that function's text will do. Only JSON gains by it.
+    Of a column in `abridged`, that function's text will do, and it may be given a `msgspec.Raw`. Only JSON gains by it.
     """
     keys = {f"column_{number}": header.keys[name] for number, name in enumerate(columns)}
     if source.is_parquet and not source.options.rows:
@@ -126,7 +129,8 @@ def _csv_batches(source: Source, header: Header, keys: Mapping[str, Key]) -> Ite
 
 
 def _json_batches(source: Source, keys: Mapping[str, Key], to_cells: list[Cell]) -> Iterator[pl.DataFrame]:
-    records = source.records()
+    parsed = {key[0] for key, to_cell in zip(keys.values(), to_cells, strict=True) if key[1:] or to_cell is cell_text}
+    records = source.records({name: Any if name in parsed else msgspec.Raw for name, *_ in keys.values()})
     schema = {"at": pl.UInt32, **dict.fromkeys(keys, pl.String)}
     rows, chars, most_rows = [], 0, _FIRST_BATCH_ROWS
     for at, record in records:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import polars as pl
 
-from tracekit.common.jsonio import Json, dumps
+from tracekit.common.jsonio import Json, dumps, loads
+from tracekit.content.messages import utf8
 from tracekit.formats.ingest.source import Source
 from tracekit.formats.tables.fields import VERBATIM
 from tracekit.formats.tables.formulas import Formula
@@ -32,14 +34,15 @@ def abridgers(
 
 def _abridged(value: Any, placeholders: Sequence[str]) -> str | None:
     """A long text's two ends, its length and its placeholders."""
-    if len(text := _utf8(value)) > 2 * _END_BYTES:
+    if isinstance(value, msgspec.Raw) and memoryview(value)[0] not in b"[{":
+        value = loads(bytes(value))
+    if value is None:
+        return None
+    text = bytes(value) if isinstance(value, msgspec.Raw) else utf8(value) if isinstance(value, str) else dumps(value)
+    if len(text) > 2 * _END_BYTES:
         found = [word for word in map(str.encode, placeholders) if word in text]
         text = b" ".join([text[:_END_BYTES], b"%d" % len(text), *found, text[-_END_BYTES:]])
-    return None if value is None else text.decode(errors="replace")
-
-
-def _utf8(value: Any) -> bytes:
-    return value.encode(errors="replace") if isinstance(value, str) else dumps(value)
+    return text.decode(errors="replace")
 
 
 def _is_plain(formula: Formula) -> bool:
@@ -47,27 +50,26 @@ def _is_plain(formula: Formula) -> bool:
 
 
 def without_texts(batch: pl.DataFrame, placeholders: Sequence[str]) -> pl.DataFrame:
-    """A hash stands for each text, which still shows a repeated row. `has_text` says whether there is a prompt."""
+    """A hash stands for each text, which still shows a repeated row.
+
+    `has_text` says whether there is a prompt. `body_is_cut` and `messages_is_cut` tell of a placeholder in those.
+    """
     prompts = [pl.col("prompt").is_not_null()] if "prompt" in batch.columns else []
+    marks: list[pl.Expr] = [
+        pl.when(pl.col(field).is_not_null()).then(pl.col(field).hash()) for field in VERBATIM if field in batch
+    ]
     for field in filter(batch.columns.__contains__, _JSON_FIELDS):
-        is_placeholder = pl.col(field).str.contains_any(list(placeholders)) if placeholders else pl.lit(False)
-        prompts.append(pl.col(field).str.contains(_HOLDS_MESSAGES) & ~is_placeholder)
-    hashes = [pl.when(pl.col(field).is_not_null()).then(pl.col(field).hash()) for field in VERBATIM if field in batch]
-    return batch.with_columns(*hashes, has_text=pl.any_horizontal(prompts)) if prompts else batch.with_columns(hashes)
+        is_cut = pl.col(field).str.contains_any(list(placeholders)) if placeholders else pl.lit(False)
+        prompts.append(pl.col(field).str.contains(_HOLDS_MESSAGES) & ~is_cut)
+        marks.append(is_cut.alias(f"{field}_is_cut"))
+    return batch.with_columns(*marks, has_text=pl.any_horizontal(prompts)) if prompts else batch.with_columns(marks)
 
 
-def texts(
-    source: Source, header: Header, formulas: Mapping[str, Formula], placeholders: Sequence[str]
-) -> Iterator[Json]:
+def texts(source: Source, header: Header, formulas: Mapping[str, Formula]) -> Iterator[Json]:
     """For each line of the table, its fields of text. JSON in them may already be parsed."""
     formulas = {field: formula for field, formula in formulas.items() if field in VERBATIM}
     read = _from_records if source.is_json and all(map(_is_plain, formulas.values())) else _from_cells
-    for row in read(source, header, formulas):
-        for field in _JSON_FIELDS if placeholders else ():
-            text = _utf8(row.get(field))
-            if any(word.encode() in text for word in placeholders):
-                row[field] = None
-        yield row
+    return read(source, header, formulas)
 
 
 def _from_records(source: Source, header: Header, formulas: Mapping[str, Formula]) -> Iterator[Json]:
