@@ -62,15 +62,16 @@ def cost(checkout: Path, *arguments: object) -> tuple[float, float]:
 
 
 def costs(checkout: Path, log: Path) -> dict[str, tuple[float, float]]:
-    trace, anonymous, half = (log.with_suffix(f"{name}.parquet") for name in ("", ".anonymous", ".half"))
-    for file in (trace, anonymous, half):
-        file.unlink(missing_ok=True)
-    return {
-        "import": cost(checkout, "import", log, "-o", trace),
-        "anonymize": cost(checkout, "anonymize", trace, "-o", anonymous),
-        "inspect": cost(checkout, "inspect", trace),
-        "transform": cost(checkout, "transform", trace, "--sample", "50%", "-o", half),
+    trace, other = log.with_suffix(".parquet"), log.with_suffix(".other.parquet")
+    commands = {
+        "import": ("import", log, "-o", trace),
+        "anonymize": ("anonymize", trace, "-o", other),
+        "transform --sample 50%": ("transform", trace, "--sample", "50%", "-o", other),
+        "transform --scale 2x": ("transform", trace, "--scale", "2x", "-o", other),
+        "transform, merging two": ("transform", trace, trace, "-o", other),
     }
+    found = {name: cost(checkout, *arguments, "--force") for name, arguments in commands.items()}
+    return found | {"inspect": cost(checkout, "inspect", trace)}
 
 
 def measure(folder: Path, shape: str, requests: int, beside: Path | None) -> list[dict]:

@@ -4,7 +4,7 @@ import pytest
 
 from tracekit import read_trace
 from tracekit.common.units import SECOND
-from tracekit.content.transform import scale
+from tracekit.content.copies import scale
 
 
 def poisson(seed, *stages):

@@ -11,7 +11,9 @@ import tracekit
 from tracekit.common.errors import InputError
 from tracekit.content import transform
 from tracekit.content.cache import IdealCache
+from tracekit.content.copies import lap_parts, scale
 from tracekit.content.filler import Filler
+from tracekit.content.merging import joined, merge
 from tracekit.content.render import Block, BlockRenderer, Salts, Template, TraceMessage
 from tracekit.trace.history import blocks_of, conversation
 from tracekit.trace.outline import filled
@@ -94,7 +96,7 @@ STEPS = [
 @given(traces(100), traces(200), st.lists(st.sampled_from(STEPS), min_size=1, max_size=3))
 def test_every_row_renders_the_same_bytes_after_merging_slicing_and_sampling(first, second, steps):
     expected = dict(zip([*first["ttft_ns"], *second["ttft_ns"]], prompts(first) + prompts(second), strict=True))
-    rows = transform.merge([first, second])
+    rows = merge([first, second])
     assert rows.height == len(expected)
     for step in [lambda rows: rows, *steps]:
         if (rows := step(rows)).is_empty():
@@ -120,7 +122,7 @@ def test_cutting_an_outline_and_filling_it_in_batches_gives_the_same_rows(rows, 
 @settings(max_examples=25)
 @given(traces(100))
 def test_scaling_keeps_every_original_and_no_copy_repeats_a_prompt(rows):
-    scaled = transform.scale(transform.scale(rows, 2), 2)
+    scaled = scale(scale(rows, 2), 2)
     assert read_trace(scaled).equals(scaled)
     assert prompts(scaled.filter(~pl.col("session").str.contains("~"))) == prompts(rows)
     assert len({tuple(prompt) for prompt in prompts(scaled)}) == 4 * rows.height
@@ -133,7 +135,7 @@ def chain(*arrivals_s, **columns):
 
 
 def test_merging_keeps_ids_and_sessions_apart():
-    merged = transform.merge([chain(0, 2), chain(1, 3)])
+    merged = merge([chain(0, 2), chain(1, 3)])
     assert merged.select("id", "session", "parents").rows() == [
         (0, "1/0", []),
         (1, "2/0", []),
@@ -163,17 +165,16 @@ def chat():
 
 @pytest.mark.parametrize("factor", [0.5, 2.5, 3])
 def test_scale_has_that_many_whole_sessions_in_the_same_span(chat, factor):
-    scaled = transform.scale(chat, factor)
+    scaled = scale(chat, factor)
     assert scaled["session"].value_counts()["count"].to_list() == [3] * int(200 * factor)
     assert scaled["arrival_ns"].max() <= chat["arrival_ns"].max()
     assert scaled["arrival_ns"].is_unique().all()
-    assert scaled.equals(transform.scale(chat, factor))
+    assert scaled.equals(scale(chat, factor))
 
 
 def test_copies_share_the_system_prompts_and_nothing_else(chat):
     before, after = (
-        dict(blocks_of(rows).group_by("role").agg(pl.n_unique("block")).iter_rows())
-        for rows in (chat, transform.scale(chat, 3))
+        dict(blocks_of(rows).group_by("role").agg(pl.n_unique("block")).iter_rows()) for rows in (chat, scale(chat, 3))
     )
     assert before == {"system": 3, "user": 600, "assistant": 400}
     assert after == {"system": 3, "user": 1800, "assistant": 1200}
@@ -182,14 +183,14 @@ def test_copies_share_the_system_prompts_and_nothing_else(chat):
 def test_copies_do_not_repeat_a_conversation_that_two_users_had():
     opening, later = [blocks("system", 1), blocks("user", 2)], [blocks("assistant", 3), blocks("user", 4)]
     rows = [{"added": opening}, {"added": later, "base": 0}, {"added": opening}, {"added": later, "base": 2}]
-    scaled = transform.scale(frame([row | {"arrival_ns": n} for n, row in enumerate(rows)]), 2)
+    scaled = scale(frame([row | {"arrival_ns": n} for n, row in enumerate(rows)]), 2)
     assert blocks_of(scaled)["block"].n_unique() == 1 + 2 * 3
 
 
 def test_scale_keeps_a_peak_and_the_end_of_a_lead_in():
     arrival = np.r_[np.arange(0, 3600, 2.0), np.arange(1200, 1500, 0.1)] * SECOND
     rows = read_trace(pl.DataFrame({"arrival_ns": arrival, "input_tokens": 9, "measured": arrival >= 600 * SECOND}))
-    scaled = transform.scale(rows, 4)
+    scaled = scale(rows, 4)
     assert scaled["arrival_ns"].is_between(1260 * SECOND, 1440 * SECOND).sum() == pytest.approx(4 * 1890, rel=0.03)
     assert (scaled["measured"] == (scaled["arrival_ns"] >= 600 * SECOND)).all()
 
@@ -201,7 +202,7 @@ def test_copies_of_text_differ_from_the_first_message_that_is_not_common():
         later = [text("assistant", "Hello.", user), text("user", "Bye.")]
         rows += [{"added": opening}, {"added": later, "base": user, "parents": [user]}]
     rows = frame([row | {"arrival_ns": n, "options": "{}"} for n, row in enumerate(rows)])
-    copy = transform.scale(rows, 2).filter(session="0~1")
+    copy = scale(rows, 2).filter(session="0~1")
     (system, question), (reply, last) = ([json.loads(m["json"])["content"] for m in added] for added in copy["added"])
     assert (system, reply, last) == ("Be brief.", "Hello.", "Bye.")
     assert question.endswith(" I am 0.")
@@ -219,7 +220,7 @@ def test_turns_that_are_only_linked_by_their_blocks_stay_together_and_private():
         ]
     )
     for factor in (0.5, 2.5):
-        scaled, users = transform.scale(rows, factor), int(20 * factor)
+        scaled, users = scale(rows, factor), int(20 * factor)
         assert scaled.height == 2 * users
         assert blocks_of(scaled)["block"].n_unique() == 1 + 4 * users
 
@@ -228,11 +229,11 @@ def test_mooncake_keeps_its_hit_ratio_when_scaled(shared, tmp_path):
     source = shared / "data/mooncake/conversation_trace.jsonl"
     tracekit.import_trace(source, output=tmp_path / "trace.parquet")
     rows = read_trace(tmp_path / "trace.parquet")
-    assert [hit_ratio(transform.scale(rows, factor)) for factor in (0.5, 3)] == pytest.approx([0.3736] * 2, abs=0.015)
+    assert [hit_ratio(scale(rows, factor)) for factor in (0.5, 3)] == pytest.approx([0.3736] * 2, abs=0.015)
 
 
 def test_each_lap_of_a_repeat_has_new_users():
-    rows = transform.repeated(chain(0, 1, 2, input_tokens=[10, 20, 30]), 2)
+    rows = joined(lap_parts(chain(0, 1, 2, input_tokens=[10, 20, 30]), 2))
     assert rows["arrival_ns"].to_list() == [n * SECOND for n in range(6)]
     assert rows["parents"].to_list() == [[], [0], [1], [], [3], [4]]
     assert IdealCache().hit_tokens(rows).to_list() == [0, 10, 20] * 2

@@ -1,9 +1,11 @@
 """Slices, samples, merges and scales traces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -14,9 +16,12 @@ from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
 from tracekit.content import transform as reshape
+from tracekit.content.copies import lap_parts, scaled_parts
+from tracekit.content.merging import merged_parts
 from tracekit.trace.outline import filled
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.write import claim_trace, write_batches, write_trace
+from tracekit.trace.spill import in_order
+from tracekit.trace.write import claim_trace, write_batches, write_rows
 
 
 def transform(
@@ -55,15 +60,26 @@ def transform(
         if count is not None and not 1 <= count < 2**63:
             raise InputError(f"{option}: {count} is out of range. Give a count of 1 or more.")
     files = [source for source in sources if not isinstance(source, pl.DataFrame)]
-    with claim_trace(output, force=force, inputs=files) as path:
+    with claim_trace(output, force=force, inputs=files) as path, ExitStack() as staged:
         opened = [Trace(source) for source in sources]
-        fill: reshape.Fill
-        if len(opened) == 1:
-            rows, fill = _sessions_in(opened[0], window, opened[0].outline), partial(filled, opened[0])
-        else:
-            rows, fill = reshape.merge([_sessions_in(trace, window, trace.rows) for trace in opened]), reshape.in_memory
+        has_text, batch_rows = any(trace.has_text().any() for trace in opened), min(each.batch_rows for each in opened)
+
+        def stored(parts: Iterable[pl.DataFrame]) -> Trace:
+            """Where a later step needs what an earlier one made."""
+            folder = staged.enter_context(TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent))
+            write_rows(in_order(parts, batch_rows), file := Path(folder, "step.parquet"))
+            return Trace(file, str(path))
+
+        outlines = [_sessions_in(trace, window) for trace in opened]
         if window:
-            rows = _windowed(rows, *window, opened)
+            _require_requests_in(outlines, *window[:2], opened)
+        trace, rows = opened[0], outlines.pop() if len(opened) == 1 else None
+        if rows is None:
+            trace = stored(merged_parts(outlines, [partial(filled, each) for each in opened]))
+            rows, outlines = trace.outline(0, len(trace)), []
+        fill = partial(filled, trace)
+        if window:
+            rows = reshape.window(rows, *window)
         for column, wanted in (("group", group), ("model", model)):
             if wanted:
                 rows = _only(rows, column, [wanted] if isinstance(wanted, str) else list(wanted))
@@ -73,22 +89,26 @@ def transform(
             rows = reshape.sample(rows, fraction, seed, fill)
         if gap_ns is not None:
             rows = reshape.cap_gaps(rows, gap_ns)
-        if laps or (factor and factor > 1):  # copies are made of whole rows
-            rows, fill = pl.concat(fill(rows)), reshape.in_memory
-        if factor:
-            rows = reshape.scale(rows, factor, seed, fill)
-        if laps:
-            rows = reshape.repeated(rows, laps)
+        if factor and factor < 1:
+            rows = reshape.sample(rows, factor, seed, fill)
+        parts = scaled_parts(rows, factor, seed, fill) if factor and factor > 1 else None
+        if laps and laps > 1:
+            if parts:
+                trace = stored(parts)
+                rows, fill = trace.outline(0, len(trace)), partial(filled, trace)
+            parts = lap_parts(rows, laps, fill)
         origin = {"command": "transform", "options": given, "sources": [trace.origin for trace in opened]}
-        if fill is reshape.in_memory:
-            write_trace(rows, path, origin)
-        else:
-            write_batches(fill(rows), path, origin, has_text=opened[0].has_text().any())
-    lead = f", {warm:,} of them a lead-in," if (warm := (~rows["measured"]).sum()) else ""
-    size = f"{counted(rows.height, 'request')}{lead} in {counted(rows['session'].n_unique(), 'session')}"
-    span = format_time(rows["arrival_ns"][-1])
-    notice(f"Wrote {path}: {size} over {span}, from {counted(sum(map(len, opened)), 'request')}.")
+        write_batches(in_order(parts, batch_rows) if parts else fill(rows), path, origin, has_text=has_text)
+    _say_written(path, sum(map(len, opened)))
     return path
+
+
+def _say_written(path: Path, given: int) -> None:
+    totals = pl.len(), pl.n_unique("session"), (~pl.col("measured")).sum(), pl.max("arrival_ns")
+    requests, sessions, warm, span_ns = pl.scan_parquet(path, glob=False).select(totals).collect().row(0)
+    lead = f", {warm:,} of them a lead-in," if warm else ""
+    size = f"{counted(requests, 'request')}{lead} in {counted(sessions, 'session')}"
+    notice(f"Wrote {path}: {size} over {format_time(span_ns)}, from {counted(given, 'request')}.")
 
 
 def _window(start: Time | None, end: Time | None, lead_in: Time | None) -> tuple[int, int | None, int] | None:
@@ -103,12 +123,10 @@ def _window(start: Time | None, end: Time | None, lead_in: Time | None) -> tuple
     return start_ns, end_ns, parse_time(lead_in or 0, "--lead-in", zero_ok=True)
 
 
-def _sessions_in(
-    trace: Trace, window: tuple[int, int | None, int] | None, read: Callable[[int, int], pl.DataFrame]
-) -> pl.DataFrame:
-    """Only the sessions that reach into the window are held, so a peak can be cut out of a trace of any size."""
+def _sessions_in(trace: Trace, window: tuple[int, int | None, int] | None) -> pl.DataFrame:
+    """The outline of the sessions that reach into the window, so that a peak can be cut out of a trace of any size."""
     if window is None:
-        return read(0, len(trace))
+        return trace.outline(0, len(trace))
     start_ns, end_ns, lead_in_ns = window
     is_inside = pl.col("arrival_ns").is_between(start_ns - lead_in_ns, end_ns or trace.duration_ns)
     with trace.reading():
@@ -117,18 +135,17 @@ def _sessions_in(
     starts = range(0, len(trace), trace.batch_rows)
     parts = [(start, is_held[start : start + trace.batch_rows]) for start in starts]
     needed = [(start, held) for start, held in parts if held.any()] or parts[:1]
-    return pl.concat(read(start, start + len(held)).filter(held) for start, held in needed)
+    return pl.concat(trace.outline(start, start + len(held)).filter(held) for start, held in needed)
 
 
-def _windowed(
-    rows: pl.DataFrame, start_ns: int, end_ns: int | None, lead_in_ns: int, whole: list[Trace]
-) -> pl.DataFrame:
+def _require_requests_in(outlines: list[pl.DataFrame], start_ns: int, end_ns: int | None, whole: list[Trace]) -> None:
     last_ns = max(trace.duration_ns for trace in whole)
-    if not rows["arrival_ns"].is_between(start_ns, end_ns or last_ns + 1, closed="left").any():
+    if not any(
+        rows["arrival_ns"].is_between(start_ns, end_ns or last_ns + 1, closed="left").any() for rows in outlines
+    ):
         first_ns = min(trace.columns("arrival_ns").head(1).collect().item() for trace in whole)
         span = f"{format_time(first_ns)} to {format_time(last_ns)}"
         raise InputError(f"No request arrives between --from and --to. The trace runs from {span}.")
-    return reshape.window(rows, start_ns, end_ns, lead_in_ns)
 
 
 def _only(rows: pl.DataFrame, column: str, wanted: list[str]) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """Fills in an outline of a trace, so that a trace of any size can be cut with only its outline in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import polars as pl
@@ -8,6 +8,14 @@ import polars as pl
 from tracekit.trace.graph import Positions, positions_of
 from tracekit.trace.history import with_own_history
 from tracekit.trace.read import Trace
+
+Fill = Callable[[pl.DataFrame], Iterable[pl.DataFrame]]
+"""Gives some rows of an outline with all their columns, in batches."""
+
+
+def in_memory(rows: pl.DataFrame) -> list[pl.DataFrame]:
+    """The `Fill` for rows that are whole already."""
+    return [rows]
 
 
 def filled(trace: Trace, outline: pl.DataFrame) -> Iterator[pl.DataFrame]:

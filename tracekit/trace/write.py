@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import IO
 
 import orjson
 import polars as pl
@@ -39,19 +40,20 @@ def write_trace(rows: pl.DataFrame, path: Path, origin: Mapping[str, object]) ->
     trace = Trace(rows, name=str(path))
     has_text = "options" in rows.columns and rows["options"].null_count() < rows.height
     with whole_file(path, private=has_text) as partial:
-        _write(trace.batches(generate=False), partial, origin)
+        write_rows(trace.batches(generate=False), partial, origin)
 
 
 def write_batches(batches: Iterable[pl.DataFrame], path: Path, origin: Mapping[str, object], *, has_text: bool) -> None:
     """The same for a trace that is not in memory. Its rows come in order, with every column and no credentials."""
     with whole_file(path, private=has_text) as partial:
-        _write(batches, partial, origin)
+        write_rows(batches, partial, origin)
         Trace(partial, name=str(path))  # which checks its numbers and its graph
 
 
-def _write(batches: Iterable[pl.DataFrame], path: Path, origin: Mapping[str, object]) -> None:
+def write_rows(batches: Iterable[pl.DataFrame], file: Path | IO[bytes], origin: Mapping[str, object] = {}) -> None:
+    """As they are, with no check."""
     with pq.ParquetWriter(
-        path,
+        file,
         COLUMNS,
         compression="zstd",
         use_dictionary=_IN_DICTIONARIES,

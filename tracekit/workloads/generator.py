@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from tracekit.common.errors import InputError
 from tracekit.common.jsonio import storable
+from tracekit.common.limits import MAX_REQUESTS
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import SECOND, Time, parse_time
 from tracekit.content.arrivals import CONSTANT, POISSON, Ramp, arrivals
-from tracekit.content.transform import MAX_REQUESTS, interleave
+from tracekit.content.merging import interleave
 from tracekit.trace.ids import key_of
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload

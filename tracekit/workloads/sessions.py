@@ -10,9 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tracekit.common.errors import InputError
-from tracekit.common.limits import MAX_TIME_NS
+from tracekit.common.limits import MAX_REQUESTS, MAX_TIME_NS
 from tracekit.common.units import parse_time
-from tracekit.content.transform import MAX_REQUESTS
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.workloads.distributions import counts, times
 from tracekit.workloads.spec import Conversation, Group, Service

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from tracekit.common.errors import InputError
-from tracekit.common.limits import MAX_TOKENS
+from tracekit.common.limits import MAX_REQUESTS, MAX_TOKENS
 from tracekit.common.units import parse_time
-from tracekit.content.transform import MAX_REQUESTS
 from tracekit.workloads.distributions import Amount, Distribution, counts, times
 
 _Rate = Annotated[float, Meta(ge=0, le=1e9, description="Requests a second, later turns included.")]
