@@ -137,6 +137,13 @@ def test_an_image_weighs_the_same_whatever_its_bytes():
     assert tokens("a") == tokens("a" * 100_000) == [804]
 
 
+def test_block_ids_stay_apart_where_a_tool_reads_them_as_floats():
+    ids = blocks_of(blocked([Call(body={"messages": [{"role": "user", "content": "word " * 900}]}, start_ns=0)]))[
+        "block"
+    ]
+    assert ids.cast(pl.Float64).n_unique() == len(ids) > 50
+
+
 def everything_in(path):
     plain = io.BytesIO()
     pq.write_table(pq.read_table(path), plain, compression="none", use_dictionary=False)

@@ -248,6 +248,27 @@ def test_the_command_merges_filters_and_says_what_it_left_out(cli, tmp_path):
     assert "would replace the input" in cli("transform", "a.parquet", "-o", "a.parquet", "--force", status=2).stderr
 
 
+@pytest.mark.parametrize("options", [{}, {"scale": "2.5x", "laps": 2}])
+def test_merging_and_copying_a_batch_at_a_time_gives_what_memory_gives(chat, tmp_path, monkeypatch, options):
+    turns = [
+        {"id": 2 * user + turn, "arrival_ns": (user + turn * 7) * SECOND, "session": str(user), "options": "{}"}
+        | ({"base": 2 * user, "parents": [2 * user]} if turn else {})
+        | {
+            "added": [
+                text("assistant", "Yes", 2 * user) if turn else text("system", "Be kind"),
+                text("user", str(user)),
+            ]
+        }
+        for user in range(30)
+        for turn in (0, 1)
+    ]
+    traces = [chat.head(100), frame(turns)]
+    expected = joined(lap_parts(scale(merge(traces), 2.5), 2)) if options else merge(traces)
+    monkeypatch.setattr("tracekit.trace.read._BATCH_ROWS", 64)
+    assert read_trace(tracekit.transform(traces, tmp_path / "out.parquet", **options)).equals(expected)
+    assert [file.name for file in tmp_path.iterdir()] == ["out.parquet"]
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [

@@ -178,11 +178,11 @@ def test_a_log_of_prompts_and_bare_replies_is_linked(imported):
     ]
 
 
-LONG = [{"role": "user", "content": "é" * 500 + middle + "é" * 500} for middle in ("one", "other")]
+LONG = [{"role": "user", "content": "é" * 500 + middle + "é" * 500} for middle in ("first", "other")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \u00a0\n"])
 def test_json_lines_keep_their_text_however_they_were_saved(imported, encoding, newline):
     lines = [json.dumps({"ts": at, "messages": [message]}, ensure_ascii=False) for at, message in enumerate(LONG)]
     trace, _ = imported(newline.join(lines).encode(encoding))

@@ -95,3 +95,13 @@ def test_a_retry_takes_the_place_of_the_embedding_that_failed():
 def test_nothing_waits_for_a_small_batch_of_passages_that_it_quotes():
     passages = ["The harbour of Aberly opened in 1800.", "The railway of Aberly opened in 1831."]
     assert parents(embed(0, passages), chat(500, asked(passages[0]), reply=said("In 1800."))) == [[], []]
+
+
+@pytest.mark.parametrize("query", ["退款政策", "환불 정책", "как ты"])
+def test_a_short_query_in_another_script_is_long_enough(query):
+    assert parents(embed(0, query), chat(20, asked(query), reply=said("Yes."))) == [[], [0]]
+
+
+def test_any_string_of_a_reply_that_is_json_may_be_the_query():
+    plan = said(json.dumps({"notes": ["x"] * 40, "query": SNOW}))
+    assert parents(chat(0, asked(RAIN), reply=plan), embed(20, SNOW)) == [[], [0]]

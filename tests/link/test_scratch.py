@@ -60,7 +60,7 @@ def test_rows_are_the_same_from_the_disk_as_from_memory(traffic, keep_text):
     assert from_disk == from_memory
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_what_is_forgotten_costs_links_and_no_content(seed):
     sent = [(n, each) for n, each in any_traffic(seed) if each.body["messages"]]
     with_text, without = (

@@ -17,6 +17,10 @@ def test_a_passage_is_found_wherever_it_stands_and_however_it_is_wrapped(before,
     assert new.hold(passage_of(words))
 
 
+def test_a_table_of_zeros_has_few_places_to_try():
+    assert 0 < len(NewWords(["0, " * 60_000]).places(marks_of(("0",) * 5))) < 1000
+
+
 def test_an_answer_is_not_found_inside_a_longer_word():
     new = NewWords(["It came to 1420 in all."])
     assert [new.hold(passage_of(as_words(answer))) for answer in ("42", "1420", "to 1420!")] == [False, True, True]

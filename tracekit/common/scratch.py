@@ -23,15 +23,15 @@ _FILE_SIZE = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_
 class Scratch:
     """Holds about `most_bytes` in memory.
 
-    With `most_disk_bytes` it may forget: the older half on reaching that size, and everything if the disk fills, which
-    `problem` then tells of. Without, it forgets nothing, and a full disk raises OSError.
+    With `most_disk_bytes` it may forget: the older half in `make_room`, once it has that size, and everything if the
+    disk fills, which `problem` then tells of. Without, it forgets nothing, and a full disk raises OSError.
     """
 
     def __init__(self, most_bytes: int = 128 << 20, most_disk_bytes: int = sys.maxsize) -> None:
         self._most_bytes, self._most_disk_bytes = most_bytes, most_disk_bytes
         self._held_bytes = 0
         self._tables: list[ScratchTable[Any]] = []
-        self.files: list[sqlite3.Connection] = []  # at most two, the newer first
+        self.files: list[sqlite3.Connection] = []  # the newest first
         self.problem = ""
         weakref.finalize(self, _close_all, self.files)
 
@@ -43,6 +43,13 @@ class Scratch:
 
     def close(self) -> None:
         _close_all(self.files)
+
+    def make_room(self) -> None:
+        """Call it between two pieces of work, so that what one has found is there until it is done."""
+        if len(self.files) > 2:
+            self._move_to_disk()  # or values from the oldest file would outlast newer ones
+            while len(self.files) > 2:
+                self.files.pop().close()
 
     def count_held(self, encoded: bytes) -> None:
         self._held_bytes += _ENTRY_BYTES + _BYTES_PER_ENCODED_BYTE * len(encoded)
@@ -65,8 +72,6 @@ class Scratch:
     def _file_with_room(self) -> sqlite3.Connection:
         if self.files and self.files[0].execute(_FILE_SIZE).fetchone()[0] < self._most_disk_bytes // 2:
             return self.files[0]
-        if len(self.files) == 2:
-            self.files.pop().close()
         file = sqlite3.connect("", check_same_thread=False)
         self.files.insert(0, file)
         file.execute("PRAGMA journal_mode = OFF")

@@ -30,6 +30,8 @@ from tracekit.wire.apis import APIS
 
 _TEXT_COLUMNS = ("tools", "options", "reply", "headers")
 _READ_COLUMNS = ("id", "api", "status", "input_tokens", "output_tokens", "base", "keep", "added", "tools", "options")
+_ID_STEP = 1 << 20  # between the ids of a request's new blocks, which stay apart where a tool reads them as floats
+_FORGOTTEN = "its history was lost as the disk filled"
 _ROWS_IN_HAND = 64  # each holds its own copy of the tools
 # A past reply gets the length that the server counted for it, if its share by weight is within this factor of that.
 # Otherwise the count includes reasoning that was not sent back, or the app has rewritten the reply.
@@ -143,6 +145,8 @@ class BlockEncoder:
 
     def convert_row(self, row: Row) -> dict[str, Any]:
         """One row of the linker's, where a message may have `pieces` in place of its `json`."""
+        if row["base"] is not None and not self.knows(row["base"]):
+            raise ValueError(_FORGOTTEN)
         stretch = self._encode(row)
         keep, added = stretch.kept.messages, stretch.added
         blocks = [{"id": block, "tokens": length} for block, length in zip(stretch.ids, stretch.tokens, strict=True)]
@@ -159,7 +163,7 @@ class BlockEncoder:
         return known is not None and self._stretches.get(known.first_stretch) is not None
 
     def keyed(self, numbers: Sequence[int]) -> int:
-        """An id that tells nothing of the numbers without the key. The next ones up are valid ids too."""
+        """An id that tells nothing of the numbers without the key. There is room for more ids above it."""
         digest = hashlib.blake2s(self._key + array("q", numbers), digest_size=8).digest()
         return int.from_bytes(digest, signed=True) // 2
 
@@ -178,7 +182,7 @@ class BlockEncoder:
             added = [_Message(_unsplit_pieces(row), None)]
         while kept.messages and total is not None and not _can_add_up(kept.tokens, len(added), total):
             kept, last = self._without_last(kept)
-            added[:0] = last
+            added.insert(0, last)
 
         ids, tokens, first_new = self._blocks(kept, added, total)
         key, stretch = next(self._stretch_keys), _Stretch(kept, added, ids, tokens)
@@ -197,18 +201,16 @@ class BlockEncoder:
             prefix, _ = self._without_last(prefix)
         return prefix
 
-    def _without_last(self, prefix: _Prefix) -> tuple[_Prefix, list[_Message]]:
-        """The prefix without its last message, and that message, unless it has been forgotten."""
+    def _without_last(self, prefix: _Prefix) -> tuple[_Prefix, _Message]:
         if not (stretch := self._stretches.get(prefix.stretch)):
-            return _EMPTY, []
-        shorter, last = stretch.without_last(prefix)
-        return shorter, [last]
+            raise ValueError(_FORGOTTEN)
+        return stretch.without_last(prefix)
 
     def _messages_of(self, prefix: _Prefix) -> list[_Message]:
-        messages: list[_Message] = []
+        messages = []
         while prefix.messages:
             prefix, last = self._without_last(prefix)
-            messages += last
+            messages.append(last)
         return messages[::-1]
 
     def _blocks(self, kept: _Prefix, added: list[_Message], total: int | None) -> tuple[list[int], list[int], int]:
@@ -229,7 +231,7 @@ class BlockEncoder:
         lengths = self._lengths(added, weights, len(ids), left)
         before = ids[-1] if ids else kept.last_block
         first_id = self.keyed([before, *hashes[len(ids) :], *lengths])
-        return [*ids, *range(first_id, first_id + len(lengths))], tokens + lengths, first_new
+        return [*ids, *range(first_id, first_id + _ID_STEP * len(lengths), _ID_STEP)], tokens + lengths, first_new
 
     def _known_blocks(self, before: int, hashes: list[int]) -> tuple[list[int], list[int]]:
         """The blocks of the first pieces, for as long as an earlier prompt had the same ones after block `before`."""

@@ -7,7 +7,7 @@ it should get, since no tokenizer is at hand.
 import zlib
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import msgspec
 
@@ -109,12 +109,12 @@ def _cut(role: str, parts: list[Part], offset: int, *, has_template: bool = True
 
 def _runs(parts: list[Part]) -> list[Part]:
     """Each medium, and all the text between two of them as one part."""
+    if len(parts) == 1:  # nearly all
+        return parts
     runs: list[Part] = []
-    for part in parts:
-        if runs and "media" not in (runs[-1].kind, part.kind):
-            runs[-1] = Part("text", runs[-1].text + part.text)
-        else:
-            runs.append(part)
+    for is_media, neighbours in groupby(parts, lambda part: part.kind == "media"):
+        texts = [part.text for part in neighbours]
+        runs += [Part("media", text) for text in texts] if is_media else [Part("text", "".join(texts))]
     return runs
 
 

@@ -88,7 +88,7 @@ class Linker:
     ) -> None:
         self.credentials = set[str]() if credentials is None else credentials  # the fields left out, by name
         self._count, self._can_be_base, self._keep_text = count_tokens, can_be_base, keep_text
-        self._index = RequestIndex(scratch)
+        self._scratch, self._index = scratch, RequestIndex(scratch)
         self._reader = PromptReader(self._index, scratch, count_tokens, self.credentials, keep_text=keep_text)
         self._quotes = QuoteFinder(self._index)
         self._retrievals = Retrievals()
@@ -99,6 +99,7 @@ class Linker:
 
     def add(self, call: Call, number: int) -> dict[str, Any]:
         """The call's row. `number` is its id, and rises with the time of arrival."""
+        self._scratch.make_room()
         split, texts = split_call(call, self._count, self.credentials)
         return self.add_split(split, texts.__getitem__, number)
 

@@ -8,6 +8,7 @@ from tracekit.link.words import OPENING_WORDS, NewWords, ReplyWords, Words, mark
 _LEAST_REPLY_WORDS = 10
 _LEAST_ARGUMENT_WORDS = OPENING_WORDS
 _LEAST_CHARS_PER_WORD = 5  # with its space; a row of small numbers is no evidence
+_MOST_ARGUMENTS = 32
 _QUOTED_WITHIN_NS = 600 * SECOND
 _BACKGROUND_START_NS = 5 * SECOND  # after this, a stranger is likelier than a sub-agent that nobody waits for
 _FEWEST_MARKS, _MOST_MARKS = 1000, 500_000  # between these, they are swept whenever their number has doubled
@@ -25,7 +26,7 @@ class QuoteFinder:
     def remember(self, request: LinkedRequest, reply: ReplyWords, asked: NewWords) -> None:
         """Gives the request its quotes. What only repeats the words `asked` proves nothing."""
         self._remember(request, reply.text, asked, is_argument=False)
-        for words in reply.arguments:
+        for words in reply.arguments[:_MOST_ARGUMENTS]:
             self._remember(request, words, asked, is_argument=True)
         if len(self._said_ns) > self._sweep_at:
             self._sweep(request.start_ns)

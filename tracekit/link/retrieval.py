@@ -3,7 +3,7 @@
     embed(q1) ► rerank(q1) ► chat 1 ► embed(q2) ► rerank(q2) ► chat 2      q1 is in chat 1's prompt, and q2 in chat 2's.
                                └──────────────────────────────────┘        Only chat 2 shows that q2 came after chat 1.
 
-    chat 1 ► embed(q) ► chat 2       An agent wrote q, in a tool call or as its whole reply. Its next turn waits for q.
+    chat 1 ► embed(q) ► chat 2       An agent wrote q, in a tool call, JSON or its reply. Its next turn waits for q.
 
 Only the last minute matters, so all of this is kept in memory, and as hashes.
 """
@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tracekit.common.units import SECOND
+from tracekit.content.messages import utf8
 from tracekit.link.index import LinkedRequest
 from tracekit.link.parents import Adoption
 from tracekit.link.prompt import WholePrompt
@@ -22,7 +23,7 @@ _USED_WITHIN_NS = 60 * SECOND
 _USED_AGAIN_WITHIN_NS = 10 * SECOND  # as by one call for each passage; later, it is more likely another user's question
 _MOST_QUERIES = 8  # a larger batch is documents being indexed, and nothing waits for those
 _LONGEST_QUERY_CHARS = 4000
-_LEAST_CHARS = 8  # a shorter query turns up in any prompt by chance
+_LEAST_BYTES = 8  # a shorter query turns up in any prompt by chance
 _MOST_CANDIDATES = 256  # under one key
 
 
@@ -190,7 +191,8 @@ def _queries_in(text: str) -> list[Passage]:
 
 
 def _may_be_query(words: Words) -> bool:
-    return len(words) > 1 and _LEAST_CHARS <= len(" ".join(words)) <= _LONGEST_QUERY_CHARS
+    text = " ".join(words)
+    return len(words) > 1 and len(text) <= _LONGEST_QUERY_CHARS and len(utf8(text)) >= _LEAST_BYTES
 
 
 def _opening_words(query: Passage) -> int:

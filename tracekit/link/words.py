@@ -14,7 +14,7 @@ OPENING_WORDS = 5
 _MARK_WORDS = 3
 
 _SEARCHED_CHARS = 200_000
-_MOST_ARGUMENTS = 32
+_MOST_REPEATS = 256  # of a mark in a prompt; a table of zeros would have a passage tried at each of its words
 _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\w")  # scripts without spaces count by the character
 _SIGNS_TO_SPACES = bytes(code if code > 127 or _WORD.match(chr(code)) else ord(" ") for code in range(256))
 
@@ -54,7 +54,7 @@ def reply_words(reply: list[Part]) -> ReplyWords:
     if text.lstrip().startswith(("{", "[")):  # a planner may answer with its tasks as JSON
         with suppress(ValueError):
             arguments += strings_in(loads(text))
-    return ReplyWords(as_words(text), list(map(as_words, arguments[:_MOST_ARGUMENTS])))
+    return ReplyWords(as_words(text), list(map(as_words, arguments)))
 
 
 def marks_of(words: Words) -> set[int]:
@@ -73,7 +73,11 @@ class NewWords:
         """Where an opening with one of these marks may begin. It is a quick way to pass over nearly all places."""
         if marks.isdisjoint(self._marks):
             return []
-        starts = [number * _MARK_WORDS for number, mark in enumerate(self._marks) if mark in marks]
+        numbers: dict[int, list[int]] = {}
+        for number, mark in enumerate(self._marks):
+            if mark in marks:
+                numbers.setdefault(mark, []).append(number)
+        starts = sorted(number * _MARK_WORDS for each in numbers.values() for number in each[:_MOST_REPEATS])
         return [place for start in starts for place in range(max(start - _MARK_WORDS + 1, 0), start + 1)]
 
     def opening_at(self, place: int) -> int:

@@ -73,6 +73,8 @@ class Engine:
         self._prefilling: list[Job] = []
         self._decodes = self._context = 0  # the decoding jobs, and their tokens
         self._unshared = 0  # the running jobs' room that is not in the cache's tree
+        self._tokens_to_come = 0  # of the running jobs' replies
+        self._long_replies: set[Job] = set()  # the running jobs that may have more to come than is reserved
         self._last_steps: list[tuple[int, int, Job]] = []  # a heap of the decode step at which each job ends
         self._order = itertools.count()
 
@@ -208,17 +210,21 @@ class Engine:
         # No other job is admitted until this prompt's last chunk is planned, so all of it can be shared at once.
         job.held = cache.hold(cache.root, job.prefix, shareable)
         self._unshared += self._room(job) - shareable
+        self._tokens_to_come += job.output_tokens - job.generated
+        if job.output_tokens > _MOST_RESERVED_TOKENS and self.spec.cache_tokens:
+            self._long_replies.add(job)
         self.running[self.waiting.popleft()] = None
         self._prefilling.append(job)
         return True
 
     def _reserve(self, job: Job) -> int:
         """Room that must be left free beside the job's prompt."""
-        if self.spec.prefill_first:
-            return sum([min(self._tokens_to_come(each), _MOST_RESERVED_TOKENS) for each in (*self.running, job)])
-        return self._decodes  # for this step's tokens
+        if not self.spec.prefill_first:
+            return self._decodes  # for this step's tokens
+        beyond = sum([max(self._tokens_left(each) - _MOST_RESERVED_TOKENS, 0) for each in self._long_replies])
+        return self._tokens_to_come - beyond + min(self._tokens_left(job), _MOST_RESERVED_TOKENS)
 
-    def _tokens_to_come(self, job: Job) -> int:
+    def _tokens_left(self, job: Job) -> int:
         return job.output_tokens - job.generated - (0 if job.joined is None else self.decode_steps - job.joined)
 
     def _start_decoding(self, job: Job) -> None:
@@ -232,6 +238,7 @@ class Engine:
     def _count_output(self, tokens: int) -> None:
         self.generated_tokens += tokens
         self._unshared += tokens
+        self._tokens_to_come -= tokens
 
     def _preempt(self, job: Job) -> None:
         """It will compute its prompt and its reply so far again, less what the cache then still has."""
@@ -255,6 +262,8 @@ class Engine:
             self._context -= job.tokens
         del self.running[job]
         self._unshared -= self._room(job) - job.held.end
+        self._tokens_to_come -= job.output_tokens - job.generated
+        self._long_replies.discard(job)
         computed = self._shareable(job, job.computed)
         self.cache.release(self.cache.hold(job.held, job.prefix, computed), computed)
         job.held = None

@@ -174,7 +174,7 @@ class Source:
     @cached_property
     def _document(self) -> list[Any] | None:
         """None for JSON Lines. Otherwise the items of a list, or the values that stand one after another."""
-        if _is_json_lines(line for line in self._lines() if not line.isspace()):
+        if _is_json_lines(filter(_holds_something, self._lines())):
             self.unit = "line"
             return None
         pieces: list[str] = []
@@ -199,7 +199,7 @@ class Source:
     def _line_values(self, needed: Needed | None) -> Iterator[tuple[int, Any]]:
         parse = _parser_of(needed) if needed else _parse
         for at, line in enumerate(self._lines(), 1):
-            if not line.isspace():
+            if _holds_something(line):
                 try:
                     yield at, parse(line)
                 except UnicodeError:
@@ -267,6 +267,10 @@ class JoinedSource(Source):
             return super().error(what)
         number = bisect_left(self._starts, at) - 1
         return self._parts[number].error(what, at - self._starts[number])
+
+
+def _holds_something(line: bytes) -> bool:
+    return line.startswith(b"{") or not line.decode(errors="replace").isspace()
 
 
 def _parse(line: bytes) -> Any:

@@ -19,7 +19,7 @@ from tracekit.formats.tables.table import Cell, Header, batches, value_at
 
 _HOLDS_MESSAGES = r'^\s*\[?\s*\{\s*"'
 _JSON_FIELDS = ("body", "messages")
-_END_BYTES = 200
+_OPENING_BYTES = 300
 
 
 def abridgers(
@@ -29,19 +29,19 @@ def abridgers(
     texts = {field: formula for field, formula in formulas.items() if field in VERBATIM and _is_plain(formula)}
     others = [formula for field, formula in formulas.items() if field not in texts] + ([condition] if condition else [])
     columns = {formula.columns[0] for formula in texts.values()}.difference(*(other.columns for other in others))
-    return dict.fromkeys(columns, partial(_abridged, placeholders=placeholders))
+    return dict.fromkeys(columns, partial(_abridged, placeholders=placeholders, may_repeat="id" in formulas))
 
 
-def _abridged(value: Any, placeholders: Sequence[str]) -> str | None:
-    """A long text's two ends, its length and its placeholders."""
+def _abridged(value: Any, placeholders: Sequence[str], *, may_repeat: bool) -> str | None:
+    """A long text's opening and its placeholders, and a hash where rows with one id must be compared."""
     if isinstance(value, msgspec.Raw) and memoryview(value)[0] not in b"[{":
         value = loads(bytes(value))
     if value is None:
         return None
     text = bytes(value) if isinstance(value, msgspec.Raw) else utf8(value) if isinstance(value, str) else dumps(value)
-    if len(text) > 2 * _END_BYTES:
+    if len(text) > _OPENING_BYTES:
         found = [word for word in map(str.encode, placeholders) if word in text]
-        text = b" ".join([text[:_END_BYTES], b"%d" % len(text), *found, text[-_END_BYTES:]])
+        text = b" ".join([text[:_OPENING_BYTES], b"%d" % (hash(text) if may_repeat else 0), *found])
     return text.decode(errors="replace")
 
 
