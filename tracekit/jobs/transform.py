@@ -1,11 +1,10 @@
 """Slices, samples, merges and scales traces."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -18,10 +17,10 @@ from tracekit.common.units import Factor, Time, format_time, parse_factor, parse
 from tracekit.content import transform as reshape
 from tracekit.content.copies import lap_parts, scaled_parts
 from tracekit.content.merging import merged_parts
+from tracekit.trace.draft import Draft
 from tracekit.trace.outline import filled
 from tracekit.trace.read import Trace, TraceSource
-from tracekit.trace.spill import in_order
-from tracekit.trace.write import claim_trace, write_batches, write_rows
+from tracekit.trace.write import claim_trace, write_batches
 
 
 def transform(
@@ -60,47 +59,43 @@ def transform(
         if count is not None and not 1 <= count < 2**63:
             raise InputError(f"{option}: {count} is out of range. Give a count of 1 or more.")
     files = [source for source in sources if not isinstance(source, pl.DataFrame)]
-    with claim_trace(output, force=force, inputs=files) as path, ExitStack() as staged:
+    with claim_trace(output, force=force, inputs=files) as path:
         opened = [Trace(source) for source in sources]
-        has_text, batch_rows = any(trace.has_text().any() for trace in opened), min(each.batch_rows for each in opened)
-
-        def stored(parts: Iterable[pl.DataFrame]) -> Trace:
-            """Where a later step needs what an earlier one made."""
-            folder = staged.enter_context(TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent))
-            write_rows(in_order(parts, batch_rows), file := Path(folder, "step.parquet"))
-            return Trace(file, str(path))
-
-        outlines = [_sessions_in(trace, window) for trace in opened]
-        if window:
-            _require_requests_in(outlines, *window[:2], opened)
-        trace, rows = opened[0], outlines.pop() if len(opened) == 1 else None
-        if rows is None:
-            trace = stored(merged_parts(outlines, [partial(filled, each) for each in opened]))
-            rows, outlines = trace.outline(0, len(trace)), []
-        fill = partial(filled, trace)
-        if window:
-            rows = reshape.window(rows, *window)
-        for column, wanted in (("group", group), ("model", model)):
-            if wanted:
-                rows = _only(rows, column, [wanted] if isinstance(wanted, str) else list(wanted))
-        if max_context:
-            rows = _within_context(rows, max_context)
-        if fraction:
-            rows = reshape.sample(rows, fraction, seed, fill)
-        if gap_ns is not None:
-            rows = reshape.cap_gaps(rows, gap_ns)
-        if factor and factor < 1:
-            rows = reshape.sample(rows, factor, seed, fill)
-        parts = scaled_parts(rows, factor, seed, fill) if factor and factor > 1 else None
-        if laps and laps > 1:
-            if parts:
-                trace = stored(parts)
-                rows, fill = trace.outline(0, len(trace)), partial(filled, trace)
-            parts = lap_parts(rows, laps, fill)
-        origin = {"command": "transform", "options": given, "sources": [trace.origin for trace in opened]}
-        write_batches(in_order(parts, batch_rows) if parts else fill(rows), path, origin, has_text=has_text)
+        with closing(_merged(opened, window, path)) as draft:
+            if window:
+                draft.outline = reshape.window(draft.outline, *window)
+            for column, wanted in (("group", group), ("model", model)):
+                if wanted:
+                    draft.outline = _only(draft.outline, column, [wanted] if isinstance(wanted, str) else list(wanted))
+            if max_context:
+                draft.outline = _within_context(draft.outline, max_context)
+            if fraction:
+                draft.outline = reshape.sample(draft.outline, fraction, seed, draft.fill)
+            if gap_ns is not None:
+                draft.outline = reshape.cap_gaps(draft.outline, gap_ns)
+            if factor and factor < 1:
+                draft.outline = reshape.sample(draft.outline, factor, seed, draft.fill)
+            if factor and factor > 1:
+                draft.replace(scaled_parts(draft.outline, factor, seed, draft.fill))
+            if laps and laps > 1:
+                draft.replace(lap_parts(draft.outline, laps, draft.fill))
+            origin = {"command": "transform", "options": given, "sources": [trace.origin for trace in opened]}
+            write_batches(draft.batches(), path, origin, has_text=any(trace.has_text().any() for trace in opened))
     _say_written(path, sum(map(len, opened)))
     return path
+
+
+def _merged(traces: list[Trace], window: tuple[int, int | None, int] | None, output: Path) -> Draft:
+    outlines = [_sessions_in(trace, window) for trace in traces]
+    if window:
+        _require_requests_in(outlines, *window[:2], traces)
+    draft = Draft(traces[0], outlines[0], output)
+    if len(traces) > 1:
+        draft.replace(
+            merged_parts(outlines, [partial(filled, trace) for trace in traces]),
+            min(trace.batch_rows for trace in traces),
+        )
+    return draft
 
 
 def _say_written(path: Path, given: int) -> None:
