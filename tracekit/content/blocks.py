@@ -24,7 +24,15 @@ import polars as pl
 from tracekit.common.jsonio import dumps, loads
 from tracekit.common.scratch import Scratch
 from tracekit.content.messages import ROLES
-from tracekit.content.pieces import TOKEN_WEIGHT, Pieces, common_length, message_pieces, text_pieces, tools_pieces
+from tracekit.content.pieces import (
+    TOKEN_WEIGHT,
+    Numbers,
+    Pieces,
+    common_length,
+    message_pieces,
+    text_pieces,
+    tools_pieces,
+)
 from tracekit.trace.history import Row, added_column
 from tracekit.wire.apis import APIS
 
@@ -65,9 +73,9 @@ class _Stretch(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """The messages that a request added to a prefix, and the blocks that all their pieces became."""
 
     kept: _Prefix
-    added: list[_Message]
-    ids: list[int]
-    tokens: list[int]
+    added: tuple[_Message, ...]
+    ids: Numbers
+    tokens: Numbers
 
     def whole(self, key: int) -> _Prefix:
         """The request's whole prompt. `key` is this stretch's own."""
@@ -170,7 +178,7 @@ class BlockEncoder:
     def _encode(self, row: Row) -> _Stretch:
         base, total = self._requests.get(row["base"]), row["input_tokens"]
         tools = None if row["tools"] is None else tools_pieces(row["api"], row["tools"])
-        tools_hash = hash(tuple(tools.hashes)) if tools else None
+        tools_hash = hash(tools.hashes) if tools else None
         kept = self._kept_prefix(base, row["keep"]) if base else _EMPTY
         added = _own_messages(row, kept.size)
         if base and base.tools != tools_hash:  # they stand near the start, so all that follows them is new
@@ -185,7 +193,7 @@ class BlockEncoder:
             added.insert(0, last)
 
         ids, tokens, first_new = self._blocks(kept, added, total)
-        key, stretch = next(self._stretch_keys), _Stretch(kept, added, ids, tokens)
+        key, stretch = next(self._stretch_keys), _Stretch(kept, tuple(added), tuple(ids), tuple(tokens))
         self._stretches.put(key, stretch)
         if row["status"] in ("ok", None):  # any other count may be a guess
             self._remember_blocks(key, stretch, first_new)
@@ -241,7 +249,7 @@ class BlockEncoder:
             if not (stretch := self._stretches.get(known.stretch)):
                 break
             earlier = stretch.added[known.message].pieces.hashes[known.first_piece :]
-            same = common_length(earlier, hashes[len(ids) : len(ids) + len(earlier)])
+            same = common_length(earlier, tuple(hashes[len(ids) : len(ids) + len(earlier)]))
             ids += stretch.ids[known.first_block : known.first_block + same]
             tokens += stretch.tokens[known.first_block : known.first_block + same]
             before = ids[-1]
@@ -303,7 +311,7 @@ def _shares(tokens: int, weights: list[int]) -> list[int]:
     return list(map(sub, ends, [0, *ends]))
 
 
-def _spans(messages: list[_Message]) -> list[tuple[int, int]]:
+def _spans(messages: Sequence[_Message]) -> list[tuple[int, int]]:
     """Where each message's pieces begin and end among all of theirs."""
     spans, start = [], 0
     for message in messages:

@@ -6,6 +6,7 @@ it should get, since no tokenizer is at hand.
 
 import zlib
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby, pairwise
 
@@ -20,11 +21,14 @@ TOKEN_WEIGHT = 14  # of an average token, in the weights below
 # A piece is a 32nd of the prompt before it, within these sizes. So a shared prefix is found to about 3% of its length.
 _PRECISION, _SMALLEST_BYTES, _LARGEST_BYTES = 32, 16, 256
 
+Numbers = tuple[int, ...]
+"""For what is kept for long. The garbage collector would go through a list again and again, but not through this."""
+
 
 class Pieces(msgspec.Struct, frozen=True, gc=False, array_like=True):
     role: str
-    hashes: list[int]
-    weights: list[int]
+    hashes: Numbers
+    weights: Numbers
     size: int  # of the text, in bytes
     is_tools: bool = False
 
@@ -76,8 +80,8 @@ def text_pieces(text: str) -> Pieces:
     return _cut("user", [Part("text", text)], 0)
 
 
-def common_length(one: list[int], other: list[int]) -> int:
-    """How many hashes the two lists begin with alike."""
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many hashes the two begin with alike."""
     shorter = min(len(one), len(other))
     if one[:shorter] == other[:shorter]:
         return shorter
@@ -104,7 +108,7 @@ def _cut(role: str, parts: list[Part], offset: int, *, has_template: bool = True
     if has_template:  # which names the role before the text
         hashes[0] = hash((role, hashes[0]))
         weights[0] += MESSAGE_TOKENS * TOKEN_WEIGHT
-    return Pieces(role, hashes, weights, size)
+    return Pieces(role, tuple(hashes), tuple(weights), size)
 
 
 def _runs(parts: list[Part]) -> list[Part]:
