@@ -1,6 +1,8 @@
 """Puts the rows of several traces on one clock, with their places in arrival order as their new ids."""
 
+import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import polars as pl
@@ -61,8 +63,11 @@ def joined(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
 
 def _parts(outlines: Sequence[pl.DataFrame], fills: Sequence[Fill]) -> Iterator[pl.DataFrame]:
     arrival_ns = np.concatenate([outline["arrival_ns"].to_numpy() for outline in outlines])
-    numbering, first_slot = Numbering(np.arange(len(arrival_ns)), arrival_ns), 0
-    for outline, fill in zip(outlines, fills, strict=True):
+    numbering = Numbering(np.arange(len(arrival_ns)), arrival_ns)
+
+    def parts_of(outline: pl.DataFrame, fill: Fill, first_slot: int) -> Iterator[pl.DataFrame]:
         for rows in fill(outline):
             yield numbering.renumbered(rows, outline["id"].to_numpy(), np.full(rows.height, first_slot))
-        first_slot += outline.height
+
+    first_slots = accumulate((outline.height for outline in outlines), initial=0)
+    return heapq.merge(*map(parts_of, outlines, fills, first_slots), key=lambda rows: rows["id"][:1].to_list())

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from tempfile import SpooledTemporaryFile
@@ -13,6 +13,7 @@ import polars as pl
 from tracekit.trace.write import write_rows
 
 _IN_MEMORY_BYTES = 32 << 20
+_BATCHES_HELD = 3  # the next ones to be given, which need not be put aside
 
 Write = Callable[[pl.DataFrame, IO[bytes]], object]
 """Writes a frame as Parquet."""
@@ -28,9 +29,6 @@ class Spill:
         self._write(rows, encoded := io.BytesIO())
         self._places[pile].append((self._file.seek(0, os.SEEK_END), self._file.write(encoded.getvalue())))
 
-    def piles(self) -> list[int]:
-        return sorted(self._places)
-
     def read(self, pile: int = 0) -> Iterator[pl.DataFrame]:
         for start, size in self._places[pile]:
             self._file.seek(start)
@@ -42,17 +40,25 @@ class Spill:
 
 def in_order(parts: Iterable[pl.DataFrame], batch_rows: int) -> Iterator[pl.DataFrame]:
     """A trace's batches, from parts of it in any order. Its ids count its rows from 0, and rise within each part."""
-    given = 0
+    held: dict[int, list[pl.DataFrame]] = defaultdict(list)
+    counts: Counter[int] = Counter()  # of each batch's rows that have come
+    next_batch = 0
     # A trace's own writer stores the tools and the system prompt that rows share only once.
     with closing(Spill(lambda rows, file: write_rows([rows], file))) as spill:
+
+        def whole(batch: int) -> pl.DataFrame:
+            del counts[batch]
+            return pl.concat([*held.pop(batch, ()), *spill.read(batch)], rechunk=True).sort("id")
+
         for rows in parts:
-            if rows["id"][-1] == given + rows.height - 1:  # they are just the next ones
-                given += rows.height
-                yield rows
-                continue
-            piles = (rows["id"] // batch_rows).rle().struct.unnest()
-            for count, pile in piles.iter_rows():
-                spill.add(rows.head(count), pile)
+            for count, batch in (rows["id"] // batch_rows).rle().struct.unnest().iter_rows():
+                if batch < next_batch + _BATCHES_HELD:
+                    held[batch].append(rows.head(count))
+                else:
+                    spill.add(rows.head(count), batch)
+                counts[batch] += count
                 rows = rows.slice(count)
-        for pile in spill.piles():
-            yield pl.concat(spill.read(pile), rechunk=True).sort("id")
+                while counts[next_batch] == batch_rows:
+                    yield whole(next_batch)
+                    next_batch += 1
+        yield from map(whole, sorted(counts))
