@@ -19,7 +19,7 @@ from tracekit.common.limits import MAX_TOKENS
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import NS_PER_UNIT, SECOND, Time, format_time, parse_time
 from tracekit.content.anonymous import HOLDS, without_text
-from tracekit.content.merging import merge
+from tracekit.content.reshape.merging import merge
 from tracekit.formats.ingest import timing
 from tracekit.formats.ingest.source import Options, Source
 from tracekit.formats.readers import READERS, open_sources

@@ -18,7 +18,7 @@ from tracekit.common.outputs import StrPath, claim, whole_folder
 from tracekit.common.progress import ProgressLine
 from tracekit.common.secrets import json_without
 from tracekit.common.terminal import notice
-from tracekit.content.copies import scale
+from tracekit.content.reshape.copies import scale
 from tracekit.jobs.interrupts import Interrupts
 from tracekit.jobs.report import Report, report
 from tracekit.jobs.serve import simulated_server

@@ -14,9 +14,9 @@ from tracekit.common.errors import InputError
 from tracekit.common.outputs import StrPath
 from tracekit.common.terminal import notice
 from tracekit.common.units import Factor, Time, format_time, parse_factor, parse_time
-from tracekit.content import transform as reshape
-from tracekit.content.copies import lap_parts, scaled_parts
-from tracekit.content.merging import merged_parts
+from tracekit.content.reshape import cuts
+from tracekit.content.reshape.copies import lap_parts, scaled_parts
+from tracekit.content.reshape.merging import merged_parts
 from tracekit.trace.draft import Draft
 from tracekit.trace.outline import filled
 from tracekit.trace.read import Trace, TraceSource
@@ -63,18 +63,18 @@ def transform(
         opened = [Trace(source) for source in sources]
         with closing(_merged(opened, window, path)) as draft:
             if window:
-                draft.outline = reshape.window(draft.outline, *window)
+                draft.outline = cuts.window(draft.outline, *window)
             for column, wanted in (("group", group), ("model", model)):
                 if wanted:
                     draft.outline = _only(draft.outline, column, [wanted] if isinstance(wanted, str) else list(wanted))
             if max_context:
                 draft.outline = _within_context(draft.outline, max_context)
             if fraction:
-                draft.outline = reshape.sample(draft.outline, fraction, seed, draft.fill)
+                draft.outline = cuts.sample(draft.outline, fraction, seed, draft.fill)
             if gap_ns is not None:
-                draft.outline = reshape.cap_gaps(draft.outline, gap_ns)
+                draft.outline = cuts.cap_gaps(draft.outline, gap_ns)
             if factor and factor < 1:
-                draft.outline = reshape.sample(draft.outline, factor, seed, draft.fill)
+                draft.outline = cuts.sample(draft.outline, factor, seed, draft.fill)
             if factor and factor > 1:
                 draft.replace(scaled_parts(draft.outline, factor, seed, draft.fill))
             if laps and laps > 1:
@@ -148,7 +148,7 @@ def _only(rows: pl.DataFrame, column: str, wanted: list[str]) -> pl.DataFrame:
     if missing := [name for name in wanted if name not in present]:
         listed = ", ".join(map(repr, present[:10])) + (" and more" if len(present) > 10 else "")
         raise InputError(f"--{column}: no request has {missing[0]!r}. The {column}s are: {listed or 'none'}.")
-    return reshape.keep(rows, pl.col(column).is_in(wanted))
+    return cuts.keep(rows, pl.col(column).is_in(wanted))
 
 
 def _within_context(rows: pl.DataFrame, limit: int) -> pl.DataFrame:
@@ -160,4 +160,4 @@ def _within_context(rows: pl.DataFrame, limit: int) -> pl.DataFrame:
         )
     unknown = f" {count:,} of unknown length were kept." if (count := context.null_count()) else ""
     notice(f"Left out {(~fits).sum():,} of {rows.height:,} requests, for more than {limit:,} tokens.{unknown}")
-    return reshape.keep(rows, fits)
+    return cuts.keep(rows, fits)

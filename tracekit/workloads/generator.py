@@ -15,7 +15,7 @@ from tracekit.common.limits import MAX_REQUESTS
 from tracekit.common.outputs import StrPath
 from tracekit.common.units import SECOND, Time, parse_time
 from tracekit.content.arrivals import CONSTANT, POISSON, Ramp, arrivals
-from tracekit.content.merging import interleave
+from tracekit.content.reshape.merging import interleave
 from tracekit.trace.ids import key_of
 from tracekit.workloads.distributions import counts
 from tracekit.workloads.load import load_workload

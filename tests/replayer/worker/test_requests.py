@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.replayer.traces import ENDPOINTS, bodies_for, requests_for, rows_of, with_text
-from tracekit.content.copies import scale
 from tracekit.content.render import TraceMessage
+from tracekit.content.reshape.copies import scale
 from tracekit.replayer.plan import RequestSettings, Row
 from tracekit.replayer.worker.requests import RequestBuilder
 from tracekit.trace.read import read_trace

@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 
 from tracekit.common.jsonio import dumps, loads
-from tracekit.content.conversations import conversations_of
 from tracekit.content.filler import salt_words
-from tracekit.content.prefix_ids import PrefixIds, messages_of
+from tracekit.content.reshape.conversations import conversations_of
+from tracekit.content.reshape.prefix_ids import PrefixIds, messages_of
 from tracekit.trace.ids import Ints, mix
 from tracekit.trace.nested import edit_field
 from tracekit.trace.outline import Fill
@@ -69,9 +69,8 @@ class Sharing:
             shared = _distinct(blocks.filter(pl.col("role").is_in(["system", "developer"])) for blocks in openings)
         is_shared = _BLOCK.is_in(shared.implode())
         own = _distinct(blocks.filter("is_own", is_shared) for blocks in spill.read())
-        is_after_own = _ROW.eq_missing(
-            pl.when(pl.col("is_own") | _BLOCK.is_in(own.implode())).then(_ROW).forward_fill()
-        )
+        is_own = pl.col("is_own") | _BLOCK.is_in(own.implode())
+        is_after_own = _ROW.eq_missing(pl.when(is_own).then(_ROW).forward_fill())
         spoilt = _distinct(blocks.filter(is_after_own, is_shared) for blocks in spill.read())
         return shared.filter(~shared.is_in(spoilt.implode()))
 
@@ -84,9 +83,8 @@ class Sharing:
         # Live history would replace a mark in a reply.
         may_mark = ~is_common & messages["role"].ne_missing("assistant")
         columns = messages.select("row", place=pl.int_range(pl.len()).over("row"), may_mark=may_mark)
-        for number, (previous, (row, place, is_candidate)) in enumerate(
-            zip(self._texts.previous[own], columns.iter_rows(), strict=True)
-        ):
+        for number, (row, place, is_candidate) in enumerate(columns.iter_rows()):
+            previous = self._texts.previous[own.start + number]
             marked = previous >= 0 and is_marked[previous]
             if is_candidate and not marked:
                 marked = APIS[apis[row]].with_mark(loads(messages["json"][number]), "@") is not None
@@ -144,9 +142,8 @@ class Copier:
             return dumps(body).decode()
 
         pairs = zip(options, keys.tolist(), strict=True)
-        return pl.Series(
-            "options", [copied(json, key) if json in with_own else json for json, key in pairs], options.dtype
-        )
+        own = [copied(json, key) if json in with_own else json for json, key in pairs]
+        return pl.Series("options", own, options.dtype)
 
 
 def _marked(json: str, mark: str, api: str) -> str:
@@ -159,6 +156,5 @@ def _distinct(batches: Iterable[pl.DataFrame]) -> pl.Series:
 
 def _in_several_conversations(batches: Iterable[pl.DataFrame]) -> pl.Series:
     users = pl.concat(blocks.group_by("block").agg(first=pl.min("user"), last=pl.max("user")) for blocks in batches)
-    return (
-        users.group_by("block").agg(pl.min("first"), pl.max("last")).filter(pl.col("first") != pl.col("last"))["block"]
-    )
+    spread = users.group_by("block").agg(pl.min("first"), pl.max("last"))
+    return spread.filter(pl.col("first") != pl.col("last"))["block"]

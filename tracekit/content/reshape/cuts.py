@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from tracekit.common.limits import MAX_TIME_NS
-from tracekit.content.conversations import conversations_of
+from tracekit.content.reshape.conversations import conversations_of
 from tracekit.trace.graph import Positions, positions_of
 from tracekit.trace.history import cut
 from tracekit.trace.ids import key_of

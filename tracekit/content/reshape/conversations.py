@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from tracekit.content.prefix_ids import PrefixIds
+from tracekit.content.reshape.prefix_ids import PrefixIds
 from tracekit.trace.graph import Edges, Positions, first_connected
 from tracekit.trace.outline import Fill
 from tracekit.trace.read import Trace

@@ -1,4 +1,4 @@
-"""Adds copies of a trace's conversations, which act as other users would. Each copy comes as parts for `in_order`."""
+"""Adds copies of a trace's conversations, which act as other users would. The rows come as parts for `in_order`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,10 +8,10 @@ import polars as pl
 
 from tracekit.common.errors import InputError
 from tracekit.common.limits import MAX_REQUESTS, MAX_TIME_NS
-from tracekit.content.merging import Numbering, joined
-from tracekit.content.sharing import Sharing
-from tracekit.content.shifts import shifts_ns
-from tracekit.content.transform import in_sample, sample
+from tracekit.content.reshape.cuts import in_sample, sample
+from tracekit.content.reshape.merging import Numbering, joined
+from tracekit.content.reshape.sharing import Sharing
+from tracekit.content.reshape.shifts import shifts_ns
 from tracekit.trace.ids import Ints, key_of, mix
 from tracekit.trace.outline import Fill, in_memory
 

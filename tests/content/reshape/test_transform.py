@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import tracekit
 from tracekit.common.errors import InputError
-from tracekit.content import transform
 from tracekit.content.cache import IdealCache
-from tracekit.content.copies import lap_parts, scale
 from tracekit.content.filler import Filler
-from tracekit.content.merging import joined, merge
 from tracekit.content.render import Block, BlockRenderer, Salts, Template, TraceMessage
+from tracekit.content.reshape import cuts
+from tracekit.content.reshape.copies import lap_parts, scale
+from tracekit.content.reshape.merging import joined, merge
 from tracekit.trace.history import blocks_of, conversation
 from tracekit.trace.outline import filled
 from tracekit.trace.read import Trace, read_trace
@@ -85,10 +85,10 @@ def traces(draw, label):
 
 
 STEPS = [
-    lambda rows: transform.window(rows, 4 * SECOND, 8 * SECOND, SECOND),
-    lambda rows: transform.keep(rows, pl.col("group") == "a"),
-    lambda rows: transform.sample(rows, 0.6),
-    lambda rows: transform.cap_gaps(rows, 0),
+    lambda rows: cuts.window(rows, 4 * SECOND, 8 * SECOND, SECOND),
+    lambda rows: cuts.keep(rows, pl.col("group") == "a"),
+    lambda rows: cuts.sample(rows, 0.6),
+    lambda rows: cuts.cap_gaps(rows, 0),
 ]
 
 
@@ -112,8 +112,8 @@ def test_cutting_an_outline_and_filling_it_in_batches_gives_the_same_rows(rows, 
     trace.batch_rows = batch_rows
     outline, fill = trace.outline(0, len(trace)), partial(filled, trace)
     for step in steps:
-        rows = step(rows) if step else transform.sample(rows, 0.6)
-        outline = step(outline) if step else transform.sample(outline, 0.6, fill=fill)
+        rows = step(rows) if step else cuts.sample(rows, 0.6)
+        outline = step(outline) if step else cuts.sample(outline, 0.6, fill=fill)
         if rows.is_empty():
             return
     assert pl.concat(fill(outline)).to_dicts() == rows.to_dicts()
@@ -145,7 +145,7 @@ def test_merging_keeps_ids_and_sessions_apart():
 
 
 def test_a_window_starts_at_its_lead_in_which_is_not_measured():
-    rows = transform.window(chain(0, 8, 10, 12, 15), 10 * SECOND, 15 * SECOND, 3 * SECOND)
+    rows = cuts.window(chain(0, 8, 10, 12, 15), 10 * SECOND, 15 * SECOND, 3 * SECOND)
     assert rows.select(pl.col("arrival_ns") // SECOND, "measured", "parents").rows() == [
         (1, False, []),
         (3, True, [1]),
@@ -154,7 +154,7 @@ def test_a_window_starts_at_its_lead_in_which_is_not_measured():
 
 
 def test_capping_gaps_shortens_the_think_time_that_spans_one():
-    rows = transform.cap_gaps(chain(0, 3, 103, 104, think_ns=[None, 2 * SECOND, 99 * SECOND, 0]), 5 * SECOND)
+    rows = cuts.cap_gaps(chain(0, 3, 103, 104, think_ns=[None, 2 * SECOND, 99 * SECOND, 0]), 5 * SECOND)
     assert rows.select(pl.col("arrival_ns", "think_ns") // SECOND).rows() == [(0, None), (3, 2), (8, 5), (9, 0)]
 
 
@@ -297,6 +297,6 @@ def test_a_window_read_in_batches_is_the_window_of_the_whole_trace(tmp_path, mon
     monkeypatch.setattr("tracekit.trace.read._BATCH_ROWS", 7)
     times = {"start": start_ns / 1e9, "end": end_ns / 1e9}
     sliced = tracekit.read_trace(tracekit.transform(long, tmp_path / "sliced.parquet", **times))
-    assert sliced.equals(transform.window(whole, start_ns, end_ns))
+    assert sliced.equals(cuts.window(whole, start_ns, end_ns))
     merged = tracekit.read_trace(tracekit.transform([long, short], tmp_path / "merged.parquet", **times))
     assert merged["input_tokens"].equals(sliced["input_tokens"])

@@ -4,7 +4,7 @@ import pytest
 
 from tracekit import read_trace
 from tracekit.common.units import SECOND
-from tracekit.content.copies import scale
+from tracekit.content.reshape.copies import scale
 
 
 def poisson(seed, *stages):

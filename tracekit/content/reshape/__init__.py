@@ -1,0 +1,1 @@
+"""Cuts, merges and copies traces."""
