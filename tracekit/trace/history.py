@@ -40,10 +40,18 @@ def _nest(lengths: ArrayLike, values: pa.Array) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.r_[0, np.cumsum(lengths, dtype=np.int64)], values)
 
 
+def messages_of(rows: pl.DataFrame) -> pl.DataFrame:
+    """One row per added message, with the `row` that it is in. The rows have that column."""
+    return rows.select("row", "added").filter(pl.col("added").list.len() > 0).explode("added").unnest("added")
+
+
 def blocks_of(rows: pl.DataFrame) -> pl.DataFrame:
     """One row per added block, in order: `row` (its place in `rows`), `role`, `reply_to`, `block` and `tokens`."""
-    messages = rows.select("added").with_row_index("row").filter(pl.col("added").list.len() > 0)
-    blocks = messages.explode("added").unnest("added").filter(pl.col("blocks").list.len() > 0).explode("blocks")
+    blocks = (
+        messages_of(rows.select("added").with_row_index("row"))
+        .filter(pl.col("blocks").list.len() > 0)
+        .explode("blocks")
+    )
     block = pl.col("blocks").struct
     return blocks.select("row", "role", "reply_to", block=block["id"], tokens=block["tokens"])
 

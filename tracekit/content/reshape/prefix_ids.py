@@ -8,6 +8,7 @@ import polars as pl
 from tracekit.common.jsonio import loads
 from tracekit.content.warm import message_key
 from tracekit.trace.graph import positions_of
+from tracekit.trace.history import messages_of
 from tracekit.trace.ids import Ints
 from tracekit.wire.apis import APIS
 
@@ -51,11 +52,6 @@ class PrefixIds:
                 self.previous.append(last)
                 last = len(self.ids) - 1
             self._last_of_row[row] = last
-
-
-def messages_of(rows: pl.DataFrame) -> pl.DataFrame:
-    """A row for each added message, with the `row` that it is in."""
-    return rows.select("row", "added").filter(pl.col("added").list.len() > 0).explode("added").unnest("added")
 
 
 def _stored_blocks(rows: pl.DataFrame) -> pl.DataFrame:

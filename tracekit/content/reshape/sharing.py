@@ -11,7 +11,8 @@ import polars as pl
 from tracekit.common.jsonio import dumps, loads
 from tracekit.content.filler import salt_words
 from tracekit.content.reshape.conversations import conversations_of
-from tracekit.content.reshape.prefix_ids import PrefixIds, messages_of
+from tracekit.content.reshape.prefix_ids import PrefixIds
+from tracekit.trace.history import messages_of
 from tracekit.trace.ids import Ints, mix
 from tracekit.trace.nested import edit_field
 from tracekit.trace.outline import Fill
